@@ -1,0 +1,1 @@
+"""Spectre v1: the checkers, and the planners that say where protection goes."""

@@ -1,0 +1,1 @@
+"""ELF bytes to functions, a call graph and SSA. Internal: only the `stanch` package is public."""

@@ -1,0 +1,222 @@
+"""An x86-64 shared object as the dynamic loader sees it: segments, symbols and relocations, never sections."""
+
+import io
+import struct
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from elftools.elf.elffile import ELFFile
+from elftools.elf.enums import ENUM_RELOC_TYPE_x64
+
+from lifter.errors import BadInput
+from lifter.identify import require_shared_object
+
+_EXECUTABLE, _WRITABLE = 1, 2
+_PAGE = 0x1000
+_ADDRESS_LIMIT = 1 << 40
+
+
+class Segment(NamedTuple):
+    address: int
+    size: int
+    offset: int
+    file_size: int
+    writable: bool
+    executable: bool
+
+
+class Symbol(NamedTuple):
+    name: str
+    address: int
+    size: int
+
+
+class Binding(Enum):
+    LOCAL = auto()  # the word holds `target`
+    SYMBOL = auto()  # the word holds a symbol's address: `target` if this library defines it and nothing interposes
+    RESOLVER = auto()  # the word holds what the function at `target` returns (IFUNC)
+    OTHER = auto()  # thread-local storage
+
+
+class Relocation(NamedTuple):
+    binding: Binding
+    target: int | None
+    symbol: str | None
+    is_slot: bool
+    """A GOT slot, which only the loader writes."""
+
+
+@dataclass(slots=True)
+class Image:
+    data: bytes
+    segments: list[Segment]
+    soname: str | None = None
+    needed: list[str] = field(default_factory=list)
+    exports: list[Symbol] = field(default_factory=list)
+    """Exported code, sorted by name. For an IFUNC the address is its resolver's."""
+    resolvers: set[int] = field(default_factory=set)
+    objects: list[Symbol] = field(default_factory=list)
+    """Exported data."""
+    relocations: dict[int, Relocation] = field(default_factory=dict)
+    """By the address of the word they fill."""
+    initialisers: list[int] = field(default_factory=list)
+    """Initialisers and finalisers."""
+    relro: range = range(0)
+    unwind_header: int | None = None
+
+    def segment_at(self, address: int) -> Segment | None:
+        for segment in self.segments:
+            if 0 <= address - segment.address < segment.size:
+                return segment
+        return None
+
+    def read(self, address: int, size: int) -> bytes:
+        """The bytes in the file, before relocation. Fewer than `size` where its contents end."""
+        segment = self.segment_at(address)
+        if segment is None:
+            return b""
+        start = address - segment.address
+        return self.data[segment.offset + start : segment.offset + min(start + size, segment.file_size)]
+
+    def is_code(self, address: int) -> bool:
+        segment = self.segment_at(address)
+        return segment is not None and segment.executable and address - segment.address < segment.file_size
+
+    def is_read_only(self, address: int, size: int = 1) -> bool:
+        """Whether the range cannot be written once the library is loaded."""
+        segment = self.segment_at(address)
+        if segment is None or address + size > segment.address + segment.size:
+            return False
+        return not segment.writable or (address in self.relro and address + size - 1 in self.relro)
+
+
+def load_image(data: bytes) -> Image:
+    require_shared_object(data)
+    try:
+        return _parse(data)
+    except BadInput:
+        raise
+    except Exception as error:  # pyelftools reports damage as anything from StopIteration to OverflowError
+        raise BadInput(f"damaged ELF file: {' '.join(str(error).split()) or type(error).__name__}") from error
+
+
+def _parse(data: bytes) -> Image:
+    # With the section header table hidden, nothing can make us see another library than the loader does.
+    elf: Any = ELFFile(io.BytesIO(data[:0x28] + bytes(8) + data[0x30:0x3C] + bytes(4) + data[0x40:]))
+    headers = list(elf.iter_segments())
+    image = Image(data, _loaded_segments([header for header in headers if header["p_type"] == "PT_LOAD"], len(data)))
+    dynamic = [header for header in headers if header["p_type"] == "PT_DYNAMIC"]
+    if len(dynamic) != 1:
+        raise BadInput("not a shared object: it needs exactly one dynamic segment")
+    if list(elf.address_offsets(dynamic[0]["p_vaddr"])) != [dynamic[0]["p_offset"]]:
+        raise BadInput("damaged ELF file: the dynamic segment is not where it is loaded from")
+    for header in headers:
+        if header["p_type"] == "PT_GNU_RELRO":
+            image.relro = range(header["p_vaddr"], (header["p_vaddr"] + header["p_memsz"]) & -_PAGE)
+        elif header["p_type"] == "PT_GNU_EH_FRAME":
+            image.unwind_header = header["p_vaddr"]
+    tags = _read_tags(image, dynamic[0])
+    symbols = _read_symbols(image, dynamic[0], tags)
+    _read_relocations(image, dynamic[0], symbols)
+    _read_initialisers(image, tags)
+    return image
+
+
+def _loaded_segments(headers: list[Any], file_size: int) -> list[Segment]:
+    segments: list[Segment] = []
+    for header in headers:
+        flags = header["p_flags"]
+        place = (header[key] for key in ("p_vaddr", "p_memsz", "p_offset", "p_filesz"))
+        segment = Segment._make((*place, bool(flags & _WRITABLE), bool(flags & _EXECUTABLE)))
+        if segment.file_size and segment.offset + segment.file_size > file_size:
+            raise BadInput("truncated ELF file: a segment runs past its end")
+        if segment.file_size > segment.size or segment.address + segment.size > _ADDRESS_LIMIT:
+            raise BadInput("damaged ELF file: a segment has an impossible size")
+        if segments and segment.address < segments[-1].address + segments[-1].size:
+            raise BadInput("damaged ELF file: segments overlap or are out of order")
+        if (segment.address - segment.offset) % _PAGE:
+            raise BadInput("damaged ELF file: a segment's address and offset disagree")
+        segments.append(segment)
+    return segments
+
+
+def _read_tags(image: Image, dynamic: Any) -> dict[str, int]:
+    tags = {}
+    for tag in dynamic.iter_tags():
+        tags[tag["d_tag"]] = tag["d_val"]
+        if tag["d_tag"] == "DT_SONAME":
+            image.soname = tag.soname
+        elif tag["d_tag"] == "DT_NEEDED":
+            image.needed.append(tag.needed)
+    if tags.get("DT_FLAGS_1", 0) & 0x08000000:
+        raise BadInput("not a shared object: it is a position-independent executable")
+    if "DT_TEXTREL" in tags or tags.get("DT_FLAGS", 0) & 4:
+        raise BadInput("unsupported shared object: the loader rewrites its code (text relocations)")
+    if not {"DT_SYMTAB", "DT_STRTAB"} <= tags.keys() or not {"DT_HASH", "DT_GNU_HASH"} & tags.keys():
+        raise BadInput("damaged ELF file: it has no dynamic symbol table")
+    return tags
+
+
+def _read_symbols(image: Image, dynamic: Any, tags: dict[str, int]) -> dict[int, Any]:
+    count = dynamic.num_symbols()
+    if len(image.read(tags["DT_SYMTAB"], 24 * count)) != 24 * count:
+        raise BadInput("damaged ELF file: the symbol table runs past its segment")
+    symbols = {index: dynamic.get_symbol(index) for index in range(count)}
+    for symbol in symbols.values():
+        kind = symbol["st_info"]["type"]
+        if symbol["st_shndx"] in ("SHN_UNDEF", "SHN_ABS") or symbol["st_info"]["bind"] == "STB_LOCAL":
+            continue
+        entry = Symbol(symbol.name, symbol["st_value"], symbol["st_size"])
+        if kind in ("STT_FUNC", "STT_LOOS"):
+            if not image.is_code(entry.address):
+                raise BadInput(f"damaged ELF file: the export at {entry.address:#x} is not in an executable segment")
+            image.exports.append(entry)
+            if kind == "STT_LOOS":
+                image.resolvers.add(entry.address)
+        elif kind == "STT_NOTYPE" and image.is_code(entry.address):
+            image.exports.append(entry)  # assembly without a .type directive
+        elif kind != "STT_TLS":
+            image.objects.append(entry)
+    image.exports.sort()
+    return symbols
+
+
+def _read_relocations(image: Image, dynamic: Any, symbols: dict[int, Any]) -> None:
+    types = ENUM_RELOC_TYPE_x64
+    slots = (types["R_X86_64_GLOB_DAT"], types["R_X86_64_JUMP_SLOT"])
+    for name, table in dynamic.get_relocation_tables().items():
+        for entry in table.iter_relocations():
+            place = entry["r_offset"]
+            if name == "RELR":
+                (target,) = struct.unpack("<Q", image.read(place, 8))
+                image.relocations[place] = Relocation(Binding.LOCAL, target, None, False)
+                continue
+            kind, addend, index = entry["r_info_type"], entry["r_addend"], entry["r_info_sym"]
+            if kind == types["R_X86_64_RELATIVE"]:
+                image.relocations[place] = Relocation(Binding.LOCAL, addend, None, False)
+            elif kind == types["R_X86_64_IRELATIVE"]:
+                image.resolvers.add(addend)
+                image.relocations[place] = Relocation(Binding.RESOLVER, addend, None, True)
+            elif kind in slots or kind == types["R_X86_64_64"]:
+                symbol = symbols.get(index) or dynamic.get_symbol(index)
+                defined = symbol["st_shndx"] not in ("SHN_UNDEF", "SHN_ABS")
+                binding = Binding.RESOLVER if defined and symbol["st_info"]["type"] == "STT_LOOS" else Binding.SYMBOL
+                target = symbol["st_value"] + addend if defined else None
+                image.relocations[place] = Relocation(binding, target, symbol.name, kind in slots)
+            elif kind != types["R_X86_64_NONE"]:
+                image.relocations[place] = Relocation(Binding.OTHER, None, None, True)
+    for place in image.relocations:
+        segment = image.segment_at(place)
+        if segment is None or not segment.writable:
+            raise BadInput(f"damaged ELF file: the relocation at {place:#x} is not in a writable segment")
+
+
+def _read_initialisers(image: Image, tags: dict[str, int]) -> None:
+    image.initialisers = [tags[name] for name in ("DT_INIT", "DT_FINI") if name in tags]
+    for name in ("DT_INIT_ARRAY", "DT_FINI_ARRAY"):
+        array = range(tags.get(name, 0), tags.get(name, 0) + tags.get(name + "SZ", 0))
+        filled = sorted((place, entry.target) for place, entry in image.relocations.items() if place in array)
+        image.initialisers += [target for _, target in filled if target is not None]
+    if not all(map(image.is_code, (*image.initialisers, *image.resolvers))):
+        raise BadInput("damaged ELF file: an initialiser is not in an executable segment")

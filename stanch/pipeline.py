@@ -1,0 +1,48 @@
+"""The order of passes, from a library's bytes to findings and to a hardened library."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from analyses.findings import Leak
+from lifter.library import Library
+from stanch.options import Options
+
+type Progress = Callable[[str], None]
+"""Told the name of each pass as it starts."""
+
+
+@dataclass(slots=True)
+class Analysis:
+    library: Library
+    roots: set[int]
+    """The entry points that were asked for."""
+    scope: set[int]
+    """The functions they reach."""
+    leaks: list[Leak] = field(default_factory=list)
+    unknown: dict[int, str] = field(default_factory=dict)
+    assumptions: list[str] = field(default_factory=list)
+    exports_under_policy: int | None = None
+    """None if timing was not analysed."""
+
+
+@dataclass(slots=True)
+class Hardening:
+    before: Analysis
+    output: bytes
+    left_open: dict[Leak, str] = field(default_factory=dict)
+    """Those of `before.leaks` that the output still has, with the reason."""
+    unknown: dict[int, str] = field(default_factory=dict)
+    """Functions of the input whose counterpart in the output could not be checked."""
+    notes: list[str] = field(default_factory=list)
+    """Lines for the summary: what was inserted and what it costs."""
+    warnings: list[str] = field(default_factory=list)
+    companions: dict[str, bytes] = field(default_factory=dict)
+    """Files that belong beside the output, by name."""
+
+
+def analyse(data: bytes, options: Options, progress: Progress) -> Analysis:
+    raise NotImplementedError
+
+
+def harden(data: bytes, options: Options, progress: Progress) -> Hardening:
+    raise NotImplementedError
