@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from elftools.elf.elffile import ELFFile
 from elftools.elf.enums import ENUM_RELOC_TYPE_x64
 
-from lifter.errors import BadInput
+from lifter.errors import BadInput, OtherKindOfFile
 from lifter.identify import require_shared_object
 
 _EXECUTABLE, _WRITABLE = 1, 2
@@ -150,7 +150,7 @@ def _read_tags(image: Image, dynamic: Any) -> dict[str, int]:
         elif tag["d_tag"] == "DT_NEEDED":
             image.needed.append(tag.needed)
     if tags.get("DT_FLAGS_1", 0) & 0x08000000:
-        raise BadInput("not a shared object: it is a position-independent executable")
+        raise OtherKindOfFile("not a shared object: it is a position-independent executable")
     if "DT_TEXTREL" in tags or tags.get("DT_FLAGS", 0) & 4:
         raise BadInput("unsupported shared object: the loader rewrites its code (text relocations)")
     if not {"DT_SYMTAB", "DT_STRTAB"} <= tags.keys() or not {"DT_HASH", "DT_GNU_HASH"} & tags.keys():

@@ -1,5 +1,9 @@
-"""The one exception that blames the input."""
+"""The exceptions that blame the input."""
 
 
 class BadInput(Exception):
     """The file cannot be analysed. The message is one line that names the cause."""
+
+
+class OtherKindOfFile(BadInput):
+    """The file is not damaged: it was never meant to be an x86-64 shared object."""

@@ -4,8 +4,9 @@ import struct
 
 from elftools.elf.enums import ENUM_E_MACHINE
 
-from lifter.errors import BadInput
+from lifter.errors import BadInput, OtherKindOfFile
 
+ELF_MAGIC = b"\x7fELF"
 _HEADER_SIZE = 64
 _X86_64 = ENUM_E_MACHINE["EM_X86_64"]
 _MACHINES = {number: name.removeprefix("EM_") for name, number in ENUM_E_MACHINE.items()} | {183: "AArch64"}
@@ -14,19 +15,23 @@ _SHARED_OBJECT = 3
 
 
 def require_shared_object(data: bytes) -> None:
-    if not data.startswith(b"\x7fELF"):
+    if not data.startswith(ELF_MAGIC):
         raise BadInput(f"not an ELF file: {_what_else(data)}")
     if len(data) < _HEADER_SIZE:
         raise BadInput("truncated ELF file: it ends inside the header")
     if data[4] == 1:
-        raise BadInput("a 32-bit ELF file; only x86-64 is supported")
+        raise OtherKindOfFile("a 32-bit ELF file; only x86-64 is supported")
     if data[4:6] != b"\x02\x01":
-        raise BadInput("not a 64-bit little-endian ELF file; only x86-64 is supported")
+        raise OtherKindOfFile("not a 64-bit little-endian ELF file; only x86-64 is supported")
     file_type, machine = struct.unpack_from("<HH", data, 16)
     if machine != _X86_64:
-        raise BadInput(f"built for {_MACHINES.get(machine, f'machine {machine}')}; only x86-64 is supported")
+        raise OtherKindOfFile(f"built for {_MACHINES.get(machine, f'machine {machine}')}; only x86-64 is supported")
     if file_type != _SHARED_OBJECT:
-        raise BadInput(f"not a shared object: it is {_OTHER_TYPES.get(file_type, f'of ELF type {file_type}')}")
+        raise OtherKindOfFile(f"not a shared object: it is {_OTHER_TYPES.get(file_type, f'of ELF type {file_type}')}")
+
+
+def is_linker_script(head: bytes) -> bool:
+    return b"\0" not in head and any(command in head.replace(b" ", b"") for command in (b"GROUP(", b"INPUT("))
 
 
 def _what_else(data: bytes) -> str:
@@ -37,6 +42,6 @@ def _what_else(data: bytes) -> str:
         return "it is a static archive (.a)"
     if b"\0" in head:
         return "its first bytes are not the ELF magic number"
-    if any(command in head.replace(b" ", b"") for command in (b"GROUP(", b"INPUT(")):
+    if is_linker_script(head):
         return "it is a linker script; give the library that it names"
     return "it is text"
