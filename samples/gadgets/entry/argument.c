@@ -1,0 +1,7 @@
+// An argument is exposed at once.
+#include "gadget.h"
+
+uint64_t victim(ARGUMENTS)
+{
+    return TOUCH(index);
+}
