@@ -1,18 +1,80 @@
 """The options that every command shares, checked once."""
 
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypedDict, get_args
+
+from stanch.errors import InputError
+
+type PathLike = str | os.PathLike[str]
+type Progress = Callable[[str], None]
+"""Told the name of each step as it starts."""
+
+# Plain aliases, since the command line reads its choices from them at run time.
+Spectre = Literal["sct", "sni", "off"]
+Timing = Literal["cache-line", "total-time", "address", "off"]
+Isolate = Literal["off", "read", "speculative", "concurrent"]
+SpectreRepair = Literal["auto", "fence", "mask"]
+WithoutPku = Literal["abort", "scrub"]
+Format = Literal["text", "json", "sarif", "html"]
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    spectre: Literal["sct", "sni", "off"] = "sct"
-    timing: Literal["cache-line", "total-time", "address", "off"] | None = None
+    spectre: Spectre = "sct"
+    timing: Timing | None = None
     """None is the default: `cache-line` if there is a policy or a profile, and otherwise not analysed."""
     policy: Path | None = None
     functions: tuple[str, ...] = ()
     jobs: int = 1
-    isolate: Literal["off", "read", "speculative", "concurrent"] = "off"
-    spectre_repair: Literal["auto", "fence", "mask"] = "auto"
-    without_pku: Literal["abort", "scrub"] = "abort"
+    isolate: Isolate = "off"
+    spectre_repair: SpectreRepair = "auto"
+    without_pku: WithoutPku = "abort"
+
+
+class SharedKeywords(TypedDict, total=False):
+    """The keywords that every API function takes, named as the command line's options are."""
+
+    spectre: Spectre
+    timing: Timing | None
+    policy: PathLike | None
+    function: str | Iterable[str] | None
+    jobs: int | None
+    isolate: Isolate
+
+
+def make_options(
+    *,
+    spectre: Spectre = "sct",
+    timing: Timing | None = None,
+    policy: PathLike | None = None,
+    function: str | Iterable[str] | None = None,
+    jobs: int | None = None,
+    isolate: Isolate = "off",
+    spectre_repair: SpectreRepair = "auto",
+    without_pku: WithoutPku = "abort",
+) -> Options:
+    require_choice("--spectre", spectre, Spectre)
+    require_choice("--timing", "off" if timing is None else timing, Timing)
+    require_choice("--isolate", isolate, Isolate)
+    require_choice("--spectre-repair", spectre_repair, SpectreRepair)
+    require_choice("--without-pku", without_pku, WithoutPku)
+    if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
+        raise InputError(f"--jobs must be a whole number from 1 up, not {jobs!r}")
+    return Options(
+        spectre=spectre,
+        timing=timing,
+        policy=None if policy is None else Path(policy),
+        functions=(function,) if isinstance(function, str) else tuple(function or ()),
+        jobs=jobs or len(os.sched_getaffinity(0)),
+        isolate=isolate,
+        spectre_repair=spectre_repair,
+        without_pku=without_pku,
+    )
+
+
+def require_choice(option: str, value: object, literal: object) -> None:
+    if value not in get_args(literal):
+        raise InputError(f"{option} must be one of {', '.join(get_args(literal))}, not {value!r}")

@@ -1,14 +1,10 @@
 """The order of passes, from a library's bytes to findings and to a hardened library."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from analyses.findings import Leak
 from lifter.library import Library
-from stanch.options import Options
-
-type Progress = Callable[[str], None]
-"""Told the name of each pass as it starts."""
+from stanch.options import Options, Progress
 
 
 @dataclass(slots=True)

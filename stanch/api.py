@@ -1,0 +1,64 @@
+"""The Python API. The analyses are imported on first use, so that `import stanch` and `stanch --help` are quick."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Unpack
+
+from stanch.options import Format, PathLike, Progress, SharedKeywords, SpectreRepair, WithoutPku, make_options
+from stanch.report import Report
+
+
+class ReviewKeywords(SharedKeywords, total=False):
+    """`output` is the command line's `-o`. A report is written only if it or `format` is given."""
+
+    format: Format | None
+    output: PathLike | None
+    all: bool
+    debug_dir: PathLike | Iterable[PathLike] | None
+    scheduler: str | None
+    progress: Progress | None
+
+
+def scan(path: PathLike | Iterable[PathLike], **keywords: Unpack[ReviewKeywords]) -> Report:
+    """Reports the leaks in libraries, directories, wheels or Debian packages.
+
+    Raises `InputError` for bad usage or input. One bad file among several is listed in `Report.errors` instead.
+    """
+    from stanch.reviewing import review
+
+    return review(path, **keywords)
+
+
+def check(
+    path: PathLike | Iterable[PathLike],
+    *,
+    baseline: PathLike | None = None,
+    update_baseline: bool = False,
+    **keywords: Unpack[ReviewKeywords],
+) -> Report:
+    """`scan`, less what the baseline accepts. The verdict is in `Report.passed` and `Report.exit_status`."""
+    from stanch.reviewing import Gate, review
+
+    return review(path, Gate(baseline, update_baseline), **keywords)
+
+
+def harden(
+    lib: PathLike,
+    out: PathLike,
+    *,
+    spectre_repair: SpectreRepair = "auto",
+    without_pku: WithoutPku = "abort",
+    allow_partial: bool = False,
+    report: PathLike | None = None,
+    progress: Progress | None = None,
+    **shared: Unpack[SharedKeywords],
+) -> Report:
+    """Writes a drop-in replacement for `lib` to `out`, atomically, and returns what became of each finding.
+
+    Raises `CannotProtect`, which holds the report, if a site would stay open or unknown, unless `allow_partial` is set.
+    """
+    from stanch.hardening import harden_file
+
+    options = make_options(spectre_repair=spectre_repair, without_pku=without_pku, **shared)
+    report_path = None if report is None else Path(report)
+    return harden_file(Path(lib), Path(out), options, allow_partial, report_path, progress or (lambda step: None))

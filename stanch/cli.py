@@ -1,0 +1,166 @@
+"""The command line. A command's parameters are named as the API's keywords are, and passed on as they come."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from stanch import api
+from stanch import cli_options as opt
+from stanch.errors import CannotProtect, InputError
+from stanch.formats.text import TextStyle, render_text, verdict
+from stanch.options import make_options
+from stanch.report import ExitStatus, Report
+from stanch.terminal import printable, say, show_progress, wants_colour, write_standard_output
+
+app = typer.Typer(
+    pretty_exceptions_enable=False, rich_markup_mode=None, context_settings={"help_option_names": ["--help", "-h"]}
+)
+
+
+@app.callback(invoke_without_command=True)
+def stanch(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Finds and removes side-channel leaks in prebuilt x86-64 crypto libraries."""
+    if version:
+        from importlib import metadata
+
+        write_standard_output(f"stanch {metadata.version('stanch')}\n".encode())
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+        raise typer.Exit(ExitStatus.BAD_INPUT)
+
+
+@app.command()
+def scan(
+    path: opt.Paths,
+    spectre: opt.Spectre = "sct",
+    timing: opt.Timing = None,
+    policy: opt.Policy = None,
+    function: opt.Function = None,
+    isolate: opt.Isolate = "off",
+    jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
+    format: opt.Format = None,
+    output: opt.Output = "-",
+    all: opt.All = False,
+    debug_dir: opt.DebugDir = None,
+) -> ExitStatus:
+    """Report leaks. Changes nothing."""
+    return ExitStatus.BAD_INPUT if _review(api.scan, locals()).errors else ExitStatus.OK
+
+
+@app.command()
+def harden(
+    lib: opt.Lib,
+    out: opt.Out,
+    spectre: opt.Spectre = "sct",
+    timing: opt.Timing = None,
+    policy: opt.Policy = None,
+    function: opt.Function = None,
+    isolate: opt.Isolate = "off",
+    jobs: opt.Jobs = None,
+    spectre_repair: opt.SpectreRepair = "auto",
+    without_pku: opt.WithoutPku = "abort",
+    allow_partial: opt.AllowPartial = False,
+    report: opt.ReportFile = None,
+) -> ExitStatus:
+    """Write a drop-in replacement for LIB. Exits 1, and writes nothing, if a site cannot be protected."""
+    try:
+        result = api.harden(**locals(), progress=show_progress)
+    except CannotProtect as error:
+        _summarise(error.report)
+        say(str(error))
+        return ExitStatus.LEAKS
+    _summarise(result)
+    say(f"wrote {out}" if result.passed else f"wrote {out}, which is only partly protected")
+    return ExitStatus.OK
+
+
+@app.command()
+def check(
+    path: opt.Paths,
+    baseline: opt.Baseline = None,
+    update_baseline: opt.UpdateBaseline = False,
+    spectre: opt.Spectre = "sct",
+    timing: opt.Timing = None,
+    policy: opt.Policy = None,
+    function: opt.Function = None,
+    isolate: opt.Isolate = "off",
+    jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
+    format: opt.Format = None,
+    output: opt.Output = "-",
+    all: opt.All = False,
+    debug_dir: opt.DebugDir = None,
+) -> ExitStatus:
+    """The CI gate. Exits 0 if nothing is open or unknown, 1 for an open finding, 3 for unknown code."""
+    report = _review(api.check, locals())
+    if update_baseline and not report.errors:
+        say(f"wrote {baseline}")
+    return report.exit_status
+
+
+@app.command()
+def ir(
+    lib: opt.Lib,
+    function: Annotated[str, typer.Argument(metavar="FUNCTION", help="Its name, or an address in it.")],
+    jobs: opt.Jobs = None,
+) -> ExitStatus:
+    """Print one function's SSA form."""
+    from stanch.inspection import format_function
+
+    listing = format_function(lib, function, make_options(jobs=jobs))
+    write_standard_output("".join(f"{printable(line)}\n" for line in listing.rstrip().split("\n")).encode())
+    return ExitStatus.OK
+
+
+def _review(command: Callable[..., Report], arguments: dict[str, Any]) -> Report:
+    report = command(**arguments, progress=show_progress)
+    _warn(report)
+    for error in report.errors:
+        say(f"{error.path}: {error.reason}")
+    if arguments["output"] != "-" and not report.errors:
+        say(f"{verdict(report)}; the report is in {arguments['output']}")
+    return report
+
+
+def _summarise(report: Report) -> None:
+    _warn(report)
+    write_standard_output(render_text(report, TextStyle(wants_colour(sys.stdout))).encode())
+
+
+def _warn(report: Report) -> None:
+    for warning in (*(f"{file.path}: {each}" for file in report.files for each in file.warnings), *report.warnings):
+        say(f"warning: {warning}")
+
+
+def main() -> NoReturn:
+    try:
+        status = app(prog_name="stanch", standalone_mode=False)
+    except typer.TyperException as error:
+        say(" ".join(error.format_message().split()).replace("Value error, ", ""))
+        status = ExitStatus.BAD_INPUT
+    except InputError as error:
+        say(str(error))
+        status = ExitStatus.BAD_INPUT
+    except KeyboardInterrupt:
+        status = ExitStatus.INTERRUPTED
+    except Exception as error:
+        _own_up(error)
+        status = ExitStatus.INTERNAL_ERROR
+    if status == ExitStatus.INTERRUPTED:
+        say("interrupted")
+    sys.exit(status)
+
+
+def _own_up(error: Exception) -> None:
+    context = "".join(f", {note}" for note in getattr(error, "__notes__", ()))
+    if os.environ.get("STANCH_TRACEBACK"):
+        traceback.print_exception(error)
+    say(f"internal error: {type(error).__name__}: {error}{context} (STANCH_TRACEBACK=1 shows where)")

@@ -1,0 +1,140 @@
+"""The text report: a screenful for each library, grouped by function."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from stanch.formats.wording import UNCONFIRMED, counted, coverage_lines
+from stanch.report import FileReport, Finding, Report
+from stanch.terminal import printable
+
+_BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "1;31", "1;32", "1;33"
+_ROWS = 12
+"""How many rows of any one list a summary shows."""
+
+
+@dataclass(frozen=True, slots=True)
+class TextStyle:
+    colour: bool = False
+    everything: bool = False
+
+
+def render_text(report: Report, style: TextStyle) -> str:
+    return "".join(f"{line}\n" for line in _Writer(report, style).lines())
+
+
+def verdict(report: Report) -> str:
+    statuses = Counter(finding.status for file in report.files for finding in file.findings)
+    parts = [counted(statuses["open"], "open finding")]
+    parts += [f"{statuses[status]:,} {status}" for status in ("repaired", "accepted") if statuses[status]]
+    parts.append(counted(sum(1 for _ in report.unknown_functions()), "unknown function"))
+    if accepted := sum(function.accepted for file in report.files for function in file.functions):
+        parts.append(f"{accepted:,} more accepted")
+    if report.errors:
+        parts.append(f"{counted(len(report.errors), 'file')} not read")
+    return ", ".join(parts)
+
+
+class _Writer:
+    def __init__(self, report: Report, style: TextStyle) -> None:
+        self._report = report
+        self._style = style
+        self._shortened = False
+
+    def lines(self) -> Iterator[str]:
+        report = self._report
+        for file in report.files:
+            yield from self._file(file)
+            yield ""
+        stale = [f"{entry.id}  {entry.kind} in {entry.function} ({entry.library})" for entry in report.stale]
+        for title, rows in (
+            ("Stale baseline entries, which --update-baseline removes", stale),
+            ("Skipped", [f"{each.path}: {each.reason}" for each in report.skipped]),
+            ("Not read", [f"{each.path}: {each.reason}" for each in report.errors]),
+        ):
+            if rows:
+                yield from (self._line(title, _YELLOW), *self._list(rows, "  "), "")
+        if self._shortened:
+            yield self._line("This is a summary. For the rest, add --all, or -o report.html to browse it.", _DIM)
+        yield self._line(verdict(report), _GREEN if report.passed else _RED)
+
+    def _file(self, file: FileReport) -> Iterator[str]:
+        yield self._line(file.path, _BOLD)
+        for topic, state in coverage_lines(file.coverage, self._report.options):
+            yield self._line(f"  {topic:<10}{state}", _YELLOW if state.startswith("not") else "")
+        yield from self._list(file.notes, "  ")
+        yield from self._open_findings([finding for finding in file.findings if finding.status == "open"])
+        unknown = [f"{function.name}: {function.reason}" for function in file.functions if function.blocks_gate]
+        if unknown:
+            yield from ("", self._line(f"  Unknown, so not known to be clean: {len(unknown):,}", _YELLOW))
+            yield from self._list(unknown, "    ")
+        if file.assumptions:
+            yield from ("", self._line("  Assumptions", _BOLD))
+            yield from self._list([f"- {assumption}" for assumption in file.assumptions], "    ")
+
+    def _open_findings(self, findings: list[Finding]) -> Iterator[str]:
+        if not findings:
+            return
+        groups = defaultdict(list)
+        for finding in sorted(findings, key=_urgency):
+            groups[finding.function_address].append(finding)
+        heading = f"  {counted(len(findings), 'open finding')} in {counted(len(groups), 'function')}"
+        yield from ("", self._line(f"{heading}: {_kinds(findings)}", _RED))
+        if findings[0].confirmed is not None:
+            confirmed = sum(bool(finding.confirmed) for finding in findings)
+            yield self._line(f"  {confirmed:,} confirmed. {UNCONFIRMED}", _YELLOW)
+        in_full = self._style.everything or len(findings) <= _ROWS
+        ranked = sorted(groups.values(), key=lambda group: (_urgency(group[0]), -len(group)))
+        for group in self._first(ranked):
+            yield self._line(f"    {group[0].function}", _BOLD) + self._line(f"  {_kinds(group)}")
+            for finding in group if in_full else group[:1]:
+                yield from self._finding(finding, in_full)
+        self._shortened |= not in_full
+        yield from self._remainder(len(ranked), "    ")
+
+    def _finding(self, finding: Finding, in_full: bool) -> Iterator[str]:
+        where = f"  at {finding.location.file}:{finding.location.line}" if finding.location else ""
+        outcome = {None: "", True: "  (confirmed)", False: "  (unconfirmed)"}[finding.confirmed]
+        yield self._line(f"      {finding.address}  {finding.kind}  {finding.instruction}{where}{outcome}")
+        details = []
+        if in_full:
+            entries = _some(finding.entry_points, finding.entry_point_count or len(finding.entry_points))
+            details += [("source", finding.source), ("trace", " > ".join(finding.trace)), ("entries", entries)]
+            details.append(("id", finding.id))
+        if finding.reason:
+            details.append(("reason", finding.reason))
+        if finding.witness is not None:
+            details.append(("witness", msgspec.json.encode(finding.witness).decode()))
+        yield from (self._line(f"        {label:<9}{value}", _DIM) for label, value in details if value)
+
+    def _list(self, rows: list[str], indent: str) -> Iterator[str]:
+        yield from (self._line(indent + row) for row in self._first(rows))
+        yield from self._remainder(len(rows), indent)
+
+    def _first[T](self, rows: list[T]) -> list[T]:
+        return rows if self._style.everything else rows[:_ROWS]
+
+    def _remainder(self, total: int, indent: str) -> Iterator[str]:
+        if total > _ROWS and not self._style.everything:
+            self._shortened = True
+            yield self._line(f"{indent}and {total - _ROWS:,} more", _DIM)
+
+    def _line(self, text: str, colour: str = "") -> str:
+        """Every piece of text passes through here, whoever wrote it."""
+        return f"\x1b[{colour}m{printable(text)}\x1b[0m" if colour and self._style.colour else printable(text)
+
+
+def _urgency(finding: Finding) -> tuple[bool, bool]:
+    """Confirmed leaks first, then those that need no speculation."""
+    return not finding.confirmed, not finding.kind.startswith("secret-")
+
+
+def _kinds(findings: Iterable[Finding]) -> str:
+    kinds = Counter(finding.kind for finding in findings)
+    return ", ".join(f"{count:,} {kind}" for kind, count in sorted(kinds.items()))
+
+
+def _some(names: list[str], total: int) -> str:
+    return ", ".join(names[:3]) + (f" and {total - 3:,} more" if total > 3 else "")

@@ -1,0 +1,1 @@
+"""From the paths a user gives to the bytes of each library."""

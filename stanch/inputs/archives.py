@@ -1,0 +1,147 @@
+"""Wheels and Debian packages, read in memory: no member's name is used as a path, and no size is taken on trust."""
+
+import bz2
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+import zstandard
+
+from lifter.errors import BadInput
+
+UNPACKED_SIZE_LIMIT = 2 << 30
+MEMBER_LIMIT = 100_000
+_CHUNK = 1 << 20
+_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+_DEB_MAGIC = b"!<arch>\ndebian-binary"
+_AR_START, _AR_HEADER = 8, 60
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"data.tar": lambda stream: stream,
+    b"data.tar.gz": gzip.open,
+    b"data.tar.xz": lzma.open,
+    b"data.tar.lzma": lzma.open,
+    b"data.tar.bz2": bz2.open,
+    b"data.tar.zst": lambda stream: zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True),
+}
+
+
+class Member(NamedTuple):
+    name: str
+    size: int
+    read: Callable[[int], bytes]
+    """Up to that many more bytes. It works until the next member is asked for."""
+
+
+def is_archive(head: bytes) -> bool:
+    return head.startswith((*_ZIP_MAGIC, _DEB_MAGIC))
+
+
+def members(archive: bytes) -> Iterator[Member]:
+    """Its regular files. Links add nothing: what they point at inside the archive is a member too."""
+    listed = _deb_members(archive) if archive.startswith(_DEB_MAGIC) else _zip_members(archive)
+    while member := _guarded(next, listed, None):
+        yield member
+
+
+def _zip_members(archive: bytes) -> Iterator[Member]:
+    with zipfile.ZipFile(io.BytesIO(archive)) as wheel:
+        entries = wheel.infolist()
+        _require_limits(len(entries), sum(entry.file_size for entry in entries))
+        for entry in entries:
+            if entry.is_dir() or entry.external_attr >> 28 == 0xA:  # a symbolic link
+                continue
+            # zipfile bounds its output for these two methods only, and they are the two that wheels use.
+            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise BadInput("unsupported archive: a member is neither stored nor deflated")
+            with wheel.open(entry) as stream:
+                yield Member(entry.filename, entry.file_size, partial(_guarded, _read, stream))
+
+
+def _deb_members(archive: bytes) -> Iterator[Member]:
+    stream = _BoundedStream(_deb_payload(archive))
+    unpacked = 0
+    with tarfile.open(fileobj=stream, mode="r:") as tar:  # type: ignore[call-overload]
+        for count, entry in enumerate(tar, 1):
+            unpacked += max(entry.size, 0)
+            _require_limits(count, unpacked)
+            if entry.isreg():
+                content = tar.extractfile(entry)
+                yield Member(entry.name.removeprefix("./"), entry.size, partial(_guarded, _read, content))
+    # tarfile takes a damaged header for the end, which would hide every library after it.
+    if stream.last_read != bytes(tarfile.BLOCKSIZE):
+        raise BadInput("damaged archive: its list of files breaks off")
+    while rest := stream.read(_CHUNK):
+        if rest.strip(b"\0"):
+            raise BadInput("damaged archive: there is data after its last file")
+
+
+def _deb_payload(archive: bytes) -> Any:
+    offset = _AR_START
+    for _ in range(MEMBER_LIMIT):
+        header = archive[offset : offset + _AR_HEADER]
+        name, size = header[:16].rstrip(b" /"), header[48:58].strip()
+        if not size.isdigit() or not header.endswith(b"`\n"):
+            break
+        start = offset + _AR_HEADER
+        end = start + int(size)
+        if end > len(archive):
+            raise BadInput("truncated archive: a member runs past its end")
+        if name in _DECOMPRESSORS:
+            return _DECOMPRESSORS[name](io.BytesIO(archive[start:end]))
+        offset = end + end % 2
+    raise BadInput("damaged archive: it has no data.tar in a known compression")
+
+
+class _BoundedStream:
+    """Stands between tarfile and a decompressor, since tarfile reads and skips as much as a header asks for."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.last_read = b""
+
+    def tell(self) -> int:
+        return int(self._stream.tell())
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, position: int) -> None:
+        _require_limits(0, position)
+        if position < self.tell():
+            raise BadInput("damaged archive: a member has a negative size")
+        self._stream.seek(position)
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _CHUNK:
+            raise BadInput("damaged archive: a header has an impossible size")
+        _require_limits(0, self.tell())
+        self.last_read = bytes(self._stream.read(size))
+        return self.last_read
+
+
+def _read(stream: IO[bytes], size: int) -> bytes:
+    content = io.BytesIO()
+    while chunk := stream.read(min(size - content.tell(), _CHUNK // 2)):
+        content.write(chunk)
+    return content.getvalue()
+
+
+def _require_limits(count: int, unpacked: int) -> None:
+    if count > MEMBER_LIMIT:
+        raise BadInput(f"too large: the limit for an archive is {MEMBER_LIMIT:,} members")
+    if unpacked > UNPACKED_SIZE_LIMIT:
+        raise BadInput(f"too large: the limit for an archive is {UNPACKED_SIZE_LIMIT >> 30} GiB unpacked")
+
+
+def _guarded[T](action: Callable[..., T], *arguments: Any) -> T:
+    try:
+        return action(*arguments)
+    except BadInput:
+        raise
+    except Exception as error:  # each container and each decompressor has exceptions of its own
+        raise BadInput(f"damaged archive: {' '.join(str(error).split()) or type(error).__name__}") from error

@@ -1,0 +1,127 @@
+"""Finds the libraries under a PATH.
+
+A file that is named outright must be a library or an archive. Inside a directory or an archive other files are passed
+over, but not one that has a library's name or an ELF header and cannot be read: that could be hiding a leak.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lifter.errors import BadInput, OtherKindOfFile
+from lifter.identify import ELF_MAGIC, is_linker_script, require_shared_object
+from stanch.files import read_file, require_size, shown
+from stanch.inputs import archives
+
+_HEAD = 4096
+_LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
+_ARCHIVE_SUFFIXES = (".whl", ".deb", ".udeb", ".ddeb")
+
+
+class Candidate(NamedTuple):
+    path: str
+    data: bytes
+    folder: Path | None
+    """Where it lies on disk, unless it is in an archive."""
+    named: bool
+    """Whether the user gave this very file."""
+
+
+class Failed(NamedTuple):
+    path: str
+    reason: str
+
+
+class Skipped(NamedTuple):
+    path: str
+    reason: str
+
+
+class Repeated(NamedTuple):
+    """Another way to a file that was already found."""
+
+    path: str
+
+
+type Found = Candidate | Failed | Skipped | Repeated
+
+
+def has_library_name(path: str) -> bool:
+    return bool(_LIBRARY_NAME.search(path))
+
+
+class Search:
+    """Remembers what it has found, so that links to one library count once across all PATHs."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[int, int]] = set()
+
+    def under(self, path: Path) -> Iterator[Found]:
+        return self._directory(path) if os.path.isdir(path) else self._file(path, named=True)
+
+    def _directory(self, root: Path) -> Iterator[Found]:
+        unreadable: list[OSError] = []
+        paths = [folder / name for folder, _, names in root.walk(on_error=unreadable.append) for name in names]
+        yield from (Failed(shown(error.filename), f"cannot read it: {error.strerror}") for error in unreadable)
+        for path in sorted(paths, key=lambda path: (os.path.islink(path), path)):
+            if os.path.isfile(path) or not os.path.lexists(path):  # the second cannot be looked at: say so
+                yield from self._file(path, named=False)
+            elif os.path.isdir(path):
+                if not path.resolve().is_relative_to(root.resolve()):
+                    yield Skipped(shown(path), "a link to a directory elsewhere")
+            elif has_library_name(path.name):
+                yield Skipped(shown(path), "not a regular file" if os.path.exists(path) else "a link to nothing")
+
+    def _file(self, path: Path, named: bool) -> Iterator[Found]:
+        name = shown(path)
+        try:
+            head = read_file(path, _HEAD)
+            if named and not archives.is_archive(head):
+                require_shared_object(head)
+            packed = archives.is_archive(head) if named else name.endswith(_ARCHIVE_SUFFIXES)
+            if not packed and not _is_library(name, head):
+                return
+            status = path.stat()
+            if (status.st_dev, status.st_ino) in self._seen:
+                yield Repeated(name)
+                return
+            self._seen.add((status.st_dev, status.st_ino))
+            data = read_file(path)
+            yield from _archive(name, data) if packed else [Candidate(name, data, path.resolve().parent, named)]
+        except BadInput as error:
+            yield from refusal(name, error, named)
+
+
+def refusal(path: str, error: BadInput, named: bool) -> list[Failed | Skipped]:
+    """What to tell the user about a file that cannot be analysed: nothing, if it is just some other file."""
+    if named or not isinstance(error, OtherKindOfFile):
+        return [Failed(path, str(error))]
+    return [Skipped(path, str(error))] if has_library_name(path) else []
+
+
+def _archive(archive_name: str, archive: bytes) -> Iterator[Found]:
+    seen = set()  # a wheel cannot hold links, so it holds copies
+    for member in archives.members(archive):
+        name = f"{archive_name}!{shown(member.name)}"
+        try:
+            head = member.read(_HEAD)
+            if not _is_library(name, head):
+                continue
+            require_size(member.size)
+            data = head + member.read(member.size)
+        except BadInput as error:
+            yield from refusal(name, error, named=False)
+            continue
+        digest = hashlib.sha256(data).digest()
+        yield Repeated(name) if digest in seen else Candidate(name, data, None, False)
+        seen.add(digest)
+
+
+def _is_library(name: str, head: bytes) -> bool:
+    if not head.startswith(ELF_MAGIC) and (not has_library_name(name) or is_linker_script(head)):
+        return False
+    require_shared_object(head)
+    return True

@@ -1,0 +1,42 @@
+"""`stanch ir`: one function as the analyses see it."""
+
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+
+from lifter.elf import load_image
+from lifter.errors import BadInput
+from lifter.library import Library, lift
+from lifter.listing import Function
+from lifter.printer import format_body
+from stanch.files import blaming, read_file
+from stanch.options import Options
+from stanch.reporting.debuginfo import read_debug_info
+
+
+def format_function(lib: Path, wanted: str, options: Options) -> str:
+    with blaming(lib):
+        library = lift(load_image(read_file(lib)), options.jobs)
+        function = _find(library, wanted, lib.resolve().parent)
+        notes: dict[int, str] = {}
+        return format_body(library, library.ssa(function), notes)
+
+
+def _find(library: Library, wanted: str, folder: Path) -> Function:
+    """By any name that a report may show, or by the address of any of its instructions."""
+    symbols = read_debug_info(library.image.data, folder, (), set()).symbols
+    named = {name: address for address, name in symbols.items()}
+    named |= {export.name: export.address for export in library.image.exports}
+    address = named.get(wanted)
+    if address is None:
+        with suppress(ValueError):
+            address = int(wanted.removeprefix("sub_"), 16)
+    if address is None:
+        similar = get_close_matches(wanted, named, 1)
+        raise BadInput(f"no function is named {wanted}" + (f"; did you mean {similar[0]}?" if similar else ""))
+    if address in library.functions:
+        return library.functions[address]
+    for _, function in sorted(library.functions.items()):
+        if any(instruction.address == address for instruction in function.instructions()):
+            return function
+    raise BadInput(f"no reachable function has an instruction at {address:#x}")

@@ -1,0 +1,1 @@
+"""From what the analyses found to what a report says."""
