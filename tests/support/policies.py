@@ -30,6 +30,16 @@ def read_policy(path: Path) -> Functions:
     return functions
 
 
+def read_profile(path: Path) -> Functions:
+    """Ready for the driver. A profile gives every number a value, so an argument with nothing is a pointer."""
+    functions = read_policy(path)
+    for table in functions.values():
+        sizes = table.get("size", {})
+        numbers = {*table.get("values", {}), *sizes.values(), *table.get("secret", [])}
+        table["size"] = {name: 1024 for name in table["args"] if name not in numbers} | sizes
+    return functions
+
+
 def policy_file(functions: Functions) -> Path:
     """A policy file that says this."""
     lines = ["version = 1"]
