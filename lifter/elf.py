@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from elftools.elf.elffile import ELFFile
 from elftools.elf.enums import ENUM_RELOC_TYPE_x64
 
+from lifter.dynamic_tables import count_symbols
 from lifter.errors import BadInput, OtherKindOfFile
 from lifter.identify import require_shared_object
 
 _EXECUTABLE, _WRITABLE = 1, 2
 _PAGE = 0x1000
 _ADDRESS_LIMIT = 1 << 40
+_SEGMENT_LIMIT = 256
 
 
 class Segment(NamedTuple):
@@ -102,9 +104,12 @@ def load_image(data: bytes) -> Image:
 
 
 def _parse(data: bytes) -> Image:
+    _require_header_tables(data)
     # With the section header table hidden, nothing can make us see another library than the loader does.
     elf: Any = ELFFile(io.BytesIO(data[:0x28] + bytes(8) + data[0x30:0x3C] + bytes(4) + data[0x40:]))
     headers = list(elf.iter_segments())
+    if _is_debug_file(headers):
+        raise OtherKindOfFile("not a shared object: it is a separate debug file")
     image = Image(data, _loaded_segments([header for header in headers if header["p_type"] == "PT_LOAD"], len(data)))
     dynamic = [header for header in headers if header["p_type"] == "PT_DYNAMIC"]
     if len(dynamic) != 1:
@@ -116,11 +121,27 @@ def _parse(data: bytes) -> Image:
             image.relro = range(header["p_vaddr"], (header["p_vaddr"] + header["p_memsz"]) & -_PAGE)
         elif header["p_type"] == "PT_GNU_EH_FRAME":
             image.unwind_header = header["p_vaddr"]
+    symbol_count = count_symbols(image.read, dynamic[0]["p_vaddr"])
     tags = _read_tags(image, dynamic[0])
-    symbols = _read_symbols(image, dynamic[0], tags)
+    symbols = _read_symbols(image, dynamic[0], symbol_count)
     _read_relocations(image, dynamic[0], symbols)
     _read_initialisers(image, tags)
     return image
+
+
+def _require_header_tables(data: bytes) -> None:
+    programs, sections, program_size, program_count, section_count = struct.unpack_from("<QQ6xHH2xH", data, 0x20)
+    if program_size != 56 or not 0 < program_count <= _SEGMENT_LIMIT:
+        raise BadInput("damaged ELF file: its program header table has an impossible size")
+    if programs + 56 * program_count > len(data) or (sections and sections + 64 * section_count > len(data)):
+        raise BadInput("truncated ELF file: a header table runs past its end")
+
+
+def _is_debug_file(headers: list[Any]) -> bool:
+    """It keeps the library's program headers, but none of the contents that are written at run time."""
+    written = [header for header in headers if header["p_type"] in ("PT_LOAD", "PT_DYNAMIC")]
+    written = [header for header in written if header["p_flags"] & _WRITABLE]
+    return len(written) > 1 and not any(header["p_filesz"] for header in written)
 
 
 def _loaded_segments(headers: list[Any], file_size: int) -> list[Segment]:
@@ -153,15 +174,10 @@ def _read_tags(image: Image, dynamic: Any) -> dict[str, int]:
         raise OtherKindOfFile("not a shared object: it is a position-independent executable")
     if "DT_TEXTREL" in tags or tags.get("DT_FLAGS", 0) & 4:
         raise BadInput("unsupported shared object: the loader rewrites its code (text relocations)")
-    if not {"DT_SYMTAB", "DT_STRTAB"} <= tags.keys() or not {"DT_HASH", "DT_GNU_HASH"} & tags.keys():
-        raise BadInput("damaged ELF file: it has no dynamic symbol table")
     return tags
 
 
-def _read_symbols(image: Image, dynamic: Any, tags: dict[str, int]) -> dict[int, Any]:
-    count = dynamic.num_symbols()
-    if len(image.read(tags["DT_SYMTAB"], 24 * count)) != 24 * count:
-        raise BadInput("damaged ELF file: the symbol table runs past its segment")
+def _read_symbols(image: Image, dynamic: Any, count: int) -> dict[int, Any]:
     symbols = {index: dynamic.get_symbol(index) for index in range(count)}
     for symbol in symbols.values():
         kind = symbol["st_info"]["type"]
@@ -199,7 +215,7 @@ def _read_relocations(image: Image, dynamic: Any, symbols: dict[int, Any]) -> No
                 image.resolvers.add(addend)
                 image.relocations[place] = Relocation(Binding.RESOLVER, addend, None, True)
             elif kind in slots or kind == types["R_X86_64_64"]:
-                symbol = symbols.get(index) or dynamic.get_symbol(index)
+                symbol = symbols[index]
                 defined = symbol["st_shndx"] not in ("SHN_UNDEF", "SHN_ABS")
                 binding = Binding.RESOLVER if defined and symbol["st_info"]["type"] == "STT_LOOS" else Binding.SYMBOL
                 target = symbol["st_value"] + addend if defined else None

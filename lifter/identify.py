@@ -21,13 +21,17 @@ def require_shared_object(data: bytes) -> None:
         raise BadInput("truncated ELF file: it ends inside the header")
     if data[4] == 1:
         raise OtherKindOfFile("a 32-bit ELF file; only x86-64 is supported")
+    if data[4:6] == b"\x02\x02":
+        raise OtherKindOfFile("a big-endian ELF file; only x86-64 is supported")
     if data[4:6] != b"\x02\x01":
-        raise OtherKindOfFile("not a 64-bit little-endian ELF file; only x86-64 is supported")
+        raise BadInput("damaged ELF file: its header names no known class and byte order")
     file_type, machine = struct.unpack_from("<HH", data, 16)
+    if not machine or machine not in _MACHINES or file_type not in (_SHARED_OBJECT, *_OTHER_TYPES):
+        raise BadInput(f"damaged ELF file: its header says type {file_type}, machine {machine}")
     if machine != _X86_64:
-        raise OtherKindOfFile(f"built for {_MACHINES.get(machine, f'machine {machine}')}; only x86-64 is supported")
+        raise OtherKindOfFile(f"built for {_MACHINES[machine]}; only x86-64 is supported")
     if file_type != _SHARED_OBJECT:
-        raise OtherKindOfFile(f"not a shared object: it is {_OTHER_TYPES.get(file_type, f'of ELF type {file_type}')}")
+        raise OtherKindOfFile(f"not a shared object: it is {_OTHER_TYPES[file_type]}")
 
 
 def is_linker_script(head: bytes) -> bool:
