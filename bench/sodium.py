@@ -1,7 +1,7 @@
 """Run time of hardened libsodium over the original, beside clang's speculative load hardening over plain clang."""
 
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from bench import chart
 from bench.clang import libsodium_by_clang
@@ -29,14 +29,15 @@ def main() -> None:
         contests["clang SLH"] = (libsodium_by_clang("-mspeculative-load-hardening"), libsodium_by_clang())
 
     libraries = list(dict.fromkeys([original, *(library for pair in contests.values() for library in pair)]))
-    times = best_times(libraries, rounds=100 if options.quick else 600).values()
+    times = best_times(libraries, processes=9 if options.quick else 41).values()
     ratios = {}
     for label, (protected, plain) in contests.items():
-        each = [row[libraries.index(protected)] / row[libraries.index(plain)] for row in times]
+        # Where a process happens to have its stack and libraries can change a time by a tenth, hence the median.
+        each = [median(best[protected] / best[plain] for best in row) for row in times]
         ratios[label] = [*each, geometric_mean(each)]
 
     rows = [*WORKLOADS, "geometric mean"]
-    nanoseconds = [*(round(row[0]) for row in times), ""]
+    nanoseconds = [*(round(median(best[original] for best in row)) for row in times), ""]
     cells = ([f"{ratio:.3f}" for ratio in column] for column in ratios.values())
     print(machine())
     print_table(["workload", "original, ns", *ratios], zip(rows, nanoseconds, *cells, strict=True))

@@ -23,17 +23,19 @@ WORKLOADS = {
 }
 BATCH_NANOSECONDS = 500_000
 """Short enough that many batches run without an interruption, even on a busy machine."""
+ROUNDS = 15
 
 
 def program() -> Path:
     return build_program(Path(__file__).with_name("sodium_workloads.c"), flags=["-O2"])
 
 
-def best_times(libraries: Sequence[Path], rounds: int) -> dict[str, list[float]]:
-    """Nanoseconds a call, for each workload in each library: the best of `rounds` interleaved batches."""
+def best_times(libraries: Sequence[Path], processes: int) -> dict[str, list[dict[Path, float]]]:
+    """For each workload and process, the nanoseconds of a call in each library: the best of interleaved batches."""
     trial = _best(libraries[:1], dict.fromkeys(WORKLOADS, 20), rounds=5)
     calls = {workload: max(1, round(BATCH_NANOSECONDS / times[0])) for workload, times in trial.items()}
-    return _best(libraries, calls, rounds)
+    runs = [_best(libraries, calls, ROUNDS) for _ in range(processes)]
+    return {name: [dict(zip(libraries, one[name], strict=True)) for one in runs] for name in WORKLOADS}
 
 
 def _best(libraries: Sequence[Path], calls: dict[str, int], rounds: int) -> dict[str, list[float]]:

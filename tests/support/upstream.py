@@ -78,6 +78,19 @@ def nettle_suite() -> Suite:
     return Suite(tuple(directory / source.stem for source in sources), (tests / "gold-bug.txt",))
 
 
+def cryptest_program() -> Path:
+    """Crypto++'s `cryptest`. Debian's own is linked statically, so it would never load a replacement."""
+    tree = source_tree("libcrypto++8")
+    names = re.findall(r"(?m)^TESTSRCS := (.*)", (tree / "GNUmakefile").read_text())[0].split()
+    sources = [tree / name for name in names if name != "adhoc.cpp"]  # An empty place for a user's experiments.
+
+    def fill(directory: Path) -> None:
+        _in_parallel(lambda source: run(["g++", "-w", "-DNDEBUG", "-c", source], cwd=directory), sources)
+        run(["g++", *directory.glob("*.o"), "-l:libcrypto++.so.8", "-o", directory / "cryptest"])
+
+    return once(_directory(tree), fill) / "cryptest"
+
+
 def _directory(tests: Path) -> Path:
     return CACHE / "suites" / digest(str(tests), Path(__file__).read_text())
 
