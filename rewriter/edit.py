@@ -11,10 +11,11 @@ from dataclasses import replace
 from itertools import count
 
 from analyses.spectre.plan import Before, OnEdge, Point
+from lifter.decode import Flow, shape
 from lifter.ir import START
 from lifter.listing import FIRST_LABEL, Block, Function, Instruction, JumpTable
 from rewriter.assembler import ENDBR64, Code, assemble
-from rewriter.encoding import Kind, form
+from rewriter.encoding import ends_block, is_direct_jump
 
 type Item = Instruction | int
 """An instruction, or the label of a block that starts here."""
@@ -35,7 +36,10 @@ class Editor:
         return next(self._labels)
 
     def insert(self, point: Point, code: Code) -> None:
-        """Code at the same point runs in the order requested, and an edge's code before its target's."""
+        """Code at the same point runs in the order requested, and an edge's code before its target's.
+
+        Jumps through the same table share their edges, and so the code on them.
+        """
         if isinstance(point, Before):
             self._before[point.address].append(code)
         else:
@@ -115,32 +119,37 @@ class Editor:
     def _next_origin(self, block: Block, index: int) -> int:
         if index + 1 < len(block.instructions):
             return block.instructions[index + 1].origin
-        if form(block.instructions[index].code).ends_block or len(block.exits) != 1 or not block.successors:
+        if ends_block(block.instructions[index].code) or len(block.exits) != 1 or not block.successors:
             raise ValueError("code after an instruction that ends its block belongs on an edge")
         return self._blocks[block.successors[0]].instructions[0].origin
 
     def _place_edge_code(self, blocks: dict[int, Block], tables: list[JumpTable], items: dict[int, list[Item]]) -> None:
         entry = self._function.address
-        entrances = Counter([entry, *(target for block in blocks.values() for target in set(block.exits))])
+        kin = _kin(blocks, tables)
+        requests: dict[tuple[tuple[int, ...], int], list[Code]] = defaultdict(list)
         # The edge from START is last, because it takes the entry block's label.
         for edge in sorted(self._on_edge, key=lambda edge: (edge.source == START, edge)):
-            first = self._blocks[edge.target].instructions[0]
-            code = self._all_items(self._on_edge[edge], first.origin)
-            if entrances[edge.target] == 1:
-                position = int(first.code == ENDBR64)
-                items[edge.target][position:position] = code
+            earlier = requests[kin[edge.source], edge.target]
+            earlier += [code for code in self._on_edge[edge] if code not in earlier]
+        edges = {(kin[label], target) for label, block in blocks.items() for target in block.exits}
+        entrances = Counter([entry, *(target for _, target in edges)])
+        for (sources, target), codes in requests.items():
+            first = self._blocks[target].instructions[0]
+            code = self._all_items(codes, first.origin)
+            if entrances[target] == 1:
+                position = int(first.code == ENDBR64 and first.address not in self._replacements)
+                items[target][position:position] = code
                 continue
             if first.code == ENDBR64:
                 code = self._items(assemble("endbr64"), first.origin) + code
             label = self.fresh_label()
-            if edge.source == START:
-                for source in blocks:
-                    _retarget(blocks[source], tables, entry, label)
+            for source in blocks if sources == (START,) else sources:
+                _retarget(blocks[source], tables, target, label)
+            if sources == (START,):
                 blocks[label], items[label] = blocks[entry], items[entry]
                 blocks[entry], items[entry] = Block([], (label,)), code
             else:
-                _retarget(blocks[edge.source], tables, edge.target, label)
-                blocks[label], items[label] = Block([], (edge.target,)), code
+                blocks[label], items[label] = Block([], (target,)), code
 
     def _split(self, label: int, items: list[Item], block: Block) -> dict[int, Block]:
         """Cuts `items` at labels and inserted branches. The last piece leaves as `block` does."""
@@ -148,7 +157,7 @@ class Editor:
         run: list[Instruction] = []
         origins = (item.origin for item in (*items, *block.instructions) if isinstance(item, Instruction))
         origin = next(origins, label)
-        closed = bool(block.instructions) and form(block.instructions[-1].code).ends_block
+        closed = bool(block.instructions) and ends_block(block.instructions[-1].code)
         for index, item in enumerate(items):
             if isinstance(item, int):
                 pieces[label] = self._block(run, (item,), origin)
@@ -156,7 +165,7 @@ class Editor:
                 continue
             run.append(item)
             origin = item.origin
-            if form(item.code).ends_block and not (closed and index == len(items) - 1):
+            if ends_block(item.code) and not (closed and index == len(items) - 1):
                 following = self.fresh_label()
                 pieces[label] = self._block(run, self._inserted_successors(item, following, items), origin)
                 label, run = following, []
@@ -165,21 +174,32 @@ class Editor:
         return pieces
 
     def _inserted_successors(self, last: Instruction, following: int, items: list[Item]) -> tuple[int, ...]:
-        kind = form(last.code).kind
-        if kind not in (Kind.JUMP, Kind.BRANCH) or last.reference is None:
+        flow = shape(last.code).flow
+        if not is_direct_jump(last.code) or last.reference is None:
             return ()
         if last.reference in self._blocks or last.reference in items:
-            return (last.reference,) if kind is Kind.JUMP else (last.reference, following)
-        if kind is Kind.BRANCH:
+            return (last.reference,) if flow is Flow.JUMP else (last.reference, following)
+        if flow is Flow.BRANCH:
             raise ValueError("an inserted conditional branch must stay inside its function")
         return ()
 
     def _block(self, run: list[Instruction], successors: tuple[int, ...], origin: int) -> Block:
         if not run:
             run = self.instructions(assemble(f"jmp {successors[0]}" if successors else "ud2"), origin)
-        elif successors and form(run[-1].code).kind in (Kind.JUMP, Kind.BRANCH):
+        elif successors and is_direct_jump(run[-1].code):
             run[-1] = run[-1]._replace(reference=successors[0])
         return Block(run, successors)
+
+
+def _kin(blocks: dict[int, Block], tables: list[JumpTable]) -> dict[int, tuple[int, ...]]:
+    """For each block, those whose edges cannot be told from its own: they jump through the same table."""
+    kin: dict[int, tuple[int, ...]] = {label: (label,) for label in (START, *blocks)}
+    ends = {block.instructions[-1].address: label for label, block in blocks.items() if block.instructions}
+    users = defaultdict(list)
+    for table in tables:
+        if table.jump in ends:
+            users[table.address].append(ends[table.jump])
+    return kin | {label: tuple(labels) for labels in users.values() for label in labels}
 
 
 def _retarget(block: Block, tables: list[JumpTable], old: int, new: int) -> None:

@@ -1,0 +1,1 @@
+"""Writes a shared object with added segments, in which nothing that code can refer to has moved."""

@@ -1,0 +1,112 @@
+"""From graphs of blocks, and from routines, to straight runs of code."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lifter.decode import JUMP, Flow, end_of, shape
+from lifter.listing import FIRST_LABEL, Block, Function, Instruction
+from lifter.unwind import UnwindTables
+from rewriter.additions import Routine
+from rewriter.calls import Router
+from rewriter.depth import extra_depths
+from rewriter.encoding import falls_through, inverted, is_direct_jump, is_nop, stack_growth
+from rewriter.layout import LINE, Label, Op, Run
+from rewriter.order import alignments, is_cut_short, loop_heads, order_blocks
+
+_TRANSFERS = (Flow.CALL, Flow.INDIRECT_CALL, Flow.JUMP, Flow.INDIRECT_JUMP)
+
+
+def lower_function(
+    function: Function, original: Function, unwind: UnwindTables, router: Router, bases: Mapping[int, int]
+) -> Run:
+    """`bases` gives new references to the instructions that point at jump tables, by their addresses."""
+    order = order_blocks(function, unwind)
+    heads = loop_heads(function, order)
+    aligned = alignments(function, order, heads)
+    # A loop that the compiler did not align keeps its place in the cache line too, up to the first edit.
+    run = Run(phase=function.address % LINE if heads else None)
+    lowering = _Lowering(function, router, bases, extra_depths(function, original), run)
+    for label, following in zip(order, [*order[1:], None], strict=True):
+        run.labels[label] = len(run.ops)
+        if label in aligned:
+            run.alignments[len(run.ops)] = aligned[label] if heads else min(aligned[label], 16)
+        lowering.add_block(function.blocks[label], following, following in aligned)
+    return run
+
+
+@dataclass(slots=True)
+class _Lowering:
+    function: Function
+    router: Router
+    bases: Mapping[int, int]
+    depths: dict[int, int]
+    run: Run
+
+    def add_block(self, block: Block, following: int | None, drops_padding: bool) -> None:
+        body, last = list(block.instructions), block.instructions[-1]
+        branches = bool(block.successors) and is_direct_jump(last.code)
+        if branches:
+            body.pop()
+        while drops_padding and body and not branches and is_nop(body[-1].code):
+            body.pop()
+        for instruction in body:
+            self._add_instruction(block, instruction)
+        if block.landing_pad is not None:
+            self.run.ops[-1] = self.run.ops[-1]._replace(landing_pad=block.landing_pad)
+        if branches:
+            self._add_branch(last, block.successors, following)
+        elif is_cut_short(block):
+            self.run.resumptions.add(len(self.run.ops))
+            self.run.ops.append(Op(JUMP, end_of(last), origin=last.origin))
+        elif falls_through(last.code):
+            self._add_jump(block.successors[0], following)
+
+    def _add_instruction(self, block: Block, instruction: Instruction) -> None:
+        address, code, reference, origin = instruction
+        depth, flow = self.depths.get(address, 0), shape(code).flow
+        if flow in _TRANSFERS and not (flow is Flow.INDIRECT_JUMP and block.successors):
+            for line in self.router.route(self.function, block, instruction):
+                assert not isinstance(line.reference, str)
+                self.run.ops.append(Op(line.code, line.reference, None, address, origin, depth))
+                depth += stack_growth(line.code)
+        elif reference is not None and reference >= FIRST_LABEL and reference in self.function.blocks:
+            self.run.ops.append(Op(code, None, reference, address, origin, depth))
+        else:
+            self.run.ops.append(Op(code, self.bases.get(address, reference), None, address, origin, depth))
+
+    def _add_branch(self, branch: Instruction, successors: tuple[int, ...], following: int | None) -> None:
+        code, taken, other = branch.code, successors[0], successors[-1]
+        if taken == following and shape(code).flow is Flow.JUMP:
+            return
+        if taken == following and (opposite := inverted(code)):
+            code, taken, other = opposite, other, taken
+        self.run.ops.append(Op(code, None, taken, branch.address, branch.origin, self.depths.get(branch.address, 0)))
+        if falls_through(code):
+            self._add_jump(other, following)
+
+    def _add_jump(self, target: int, following: int | None) -> None:
+        if target != following:
+            first = self.function.blocks[target].instructions[0]
+            self.run.ops.append(Op(JUMP, None, target, None, first.origin, self.depths.get(first.address, 0)))
+
+
+def lower_routine(routine: Routine, router: Router, origin: int = 0) -> Run:
+    run = Run()
+    depths: dict[Label, int] = {}
+    depth = 0
+    for code, reference, labels in routine.code:
+        for label in labels:
+            run.labels[label] = len(run.ops)
+            depth = depths.get(label, depth)
+        if not code:
+            continue
+        pad = next((routine.cleanups[label] for label in labels if label in routine.cleanups), None)
+        target = None
+        if isinstance(reference, str):
+            target, reference = reference, None
+        elif reference is not None and shape(code).flow in (Flow.CALL, Flow.JUMP, Flow.BRANCH):
+            reference = router.destination(reference)
+        run.ops.append(Op(code, reference, target, None, origin, depth, pad))
+        depths |= {label: depth for label in (target, pad) if label is not None}
+        depth += stack_growth(code)
+    return run

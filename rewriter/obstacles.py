@@ -1,0 +1,38 @@
+"""Why a function would not do the same thing at another address."""
+
+from iced_x86 import Mnemonic, OpKind, Register
+
+from lifter.decode import Flow, end_of, shape
+from lifter.library import Library
+from lifter.listing import Function
+from lifter.unwind import UnwindTables
+from rewriter.unwind.lsda import can_move
+
+
+def obstacle_to_copying(library: Library, function: Function, unwind: UnwindTables) -> str | None:
+    if not all(block.instructions for block in function.blocks.values()):
+        return "some of its code cannot be decoded"
+    for block in function.blocks.values():
+        fde = unwind.covering(block.instructions[0].origin)
+        if fde and (lsda := unwind.lsda(fde)) and not can_move(lsda):
+            return "the loader rewrites its exception table"
+        for instruction in block.instructions:
+            flow = shape(instruction.code).flow
+            if flow is Flow.CALL and instruction.reference != end_of(instruction):
+                callee = library.functions.get(instruction.reference or 0)
+                if callee and _computes_with_return_address(callee):
+                    return f"the function it calls at {instruction.origin:#x} finds data by its return address"
+    return None
+
+
+def _computes_with_return_address(function: Function) -> bool:
+    """A call over inline data that the callee pops, or a thunk that returns its caller's address."""
+    instructions = function.blocks[function.address].instructions[:3]
+    decoded = [shape(each.code).decoded for each in instructions]
+    decoded = [each for each in decoded if each.mnemonic != Mnemonic.ENDBR64]
+    if not decoded or decoded[0].mnemonic == Mnemonic.POP:
+        return bool(decoded)
+    first = decoded[0]
+    loads = first.mnemonic == Mnemonic.MOV and first.op1_kind == OpKind.MEMORY
+    from_top = (first.memory_base, first.memory_index, first.memory_displacement) == (Register.RSP, Register.NONE, 0)
+    return loads and from_top and len(decoded) > 1 and decoded[1].mnemonic == Mnemonic.RET

@@ -1,0 +1,1 @@
+"""Unwind and exception tables for new code."""
