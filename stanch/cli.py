@@ -11,7 +11,8 @@ import typer
 from stanch import api
 from stanch import cli_options as opt
 from stanch.errors import CannotProtect, InputError
-from stanch.formats.text import TextStyle, render_text, verdict
+from stanch.formats.text import TextStyle, headlines, render_text, verdict
+from stanch.formats.wording import counted
 from stanch.options import make_options
 from stanch.report import ExitStatus, Report
 from stanch.terminal import printable, say, show_progress, wants_colour, write_standard_output
@@ -101,6 +102,9 @@ def check(
 ) -> ExitStatus:
     """The CI gate. Exits 0 if nothing is open or unknown, 1 for an open finding, 3 for unknown code."""
     report = _review(api.check, locals())
+    if output != "-":
+        for line in headlines(report):
+            say(line)
     if update_baseline and not report.errors:
         say(f"wrote {baseline}")
     return report.exit_status
@@ -123,6 +127,11 @@ def ir(
 def _review(command: Callable[..., Report], arguments: dict[str, Any]) -> Report:
     report = command(**arguments, progress=show_progress)
     _warn(report)
+    if arguments["output"] != "-" or arguments["format"] not in (None, "text"):
+        for each in report.skipped:
+            say(f"skipped {each.path}: {each.reason}")
+        if report.stale:
+            say(f"{counted(len(report.stale), 'stale baseline line')}, which --update-baseline removes")
     for error in report.errors:
         say(f"{error.path}: {error.reason}")
     if arguments["output"] != "-" and not report.errors:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lifter.errors import BadInput
+from lifter.identify import ELF_MAGIC
 from stanch.errors import InputError
 
 FILE_SIZE_LIMIT = 512 << 20
@@ -47,17 +48,26 @@ def read_file(path: Path, count: int | None = None) -> bytes:
         raise BadInput(f"cannot read it: {error.strerror}") from error
 
 
-def require_writable(path: Path, inputs: tuple[Path | None, ...] = ()) -> None:
-    """Fails now, rather than after the analysis, if `path` cannot be written or would replace one of `inputs`."""
+def require_writable(path: Path, others: tuple[Path | None, ...] = ()) -> None:
+    """Fails now, rather than after the analysis, if `path` cannot be written or is one of `others`."""
     with _writing(path):
         if path.is_dir():
             raise InputError(f"{shown(path)}: cannot write it: it is a directory; give the file's name")
-        if path.is_file() and any(other and other.exists() and path.samefile(other) for other in inputs):
-            raise InputError(f"{shown(path)}: will not write over it: it is also an input")
-        if not _is_stream(path):
-            folder = _real(path).parent
-            with _scratch_file(folder if folder.exists() else folder.parent):
-                pass
+        if _is_stream(path):
+            return
+        if _real(path) in {_real(other) for other in others if other}:
+            raise InputError(f"{shown(path)}: cannot write it: the command also uses it for something else")
+        folder = _real(path).parent
+        with _scratch_file(folder if folder.exists() else folder.parent):
+            pass
+
+
+def require_report_writable(path: Path, others: tuple[Path | None, ...]) -> None:
+    """`scan -o LIB` is an easy slip after `harden -o LIB`, and would destroy the library."""
+    require_writable(path, others)
+    with blaming(path):
+        if path.is_file() and read_file(path, len(ELF_MAGIC)) == ELF_MAGIC:
+            raise BadInput("will not write a report over an ELF file")
 
 
 def write_file(path: Path, data: bytes, mode: int | None = None) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from stanch import pipeline
 from stanch.errors import CannotProtect
 from stanch.examine import Request, describe_with_sources
-from stanch.files import blaming, read_file, require_writable, shown, write_file
+from stanch.files import blaming, read_file, require_report_writable, require_writable, shown, write_file
 from stanch.formats.json import render_json
 from stanch.formats.text import verdict
 from stanch.inputs.search import Candidate
@@ -24,7 +24,7 @@ def harden_file(
         data = read_file(lib)
         require_writable(out, (options.policy,))
         if report_path is not None:
-            require_writable(report_path, (lib, out, options.policy))
+            require_report_writable(report_path, (lib, out, options.policy))
         hardening = pipeline.harden(data, options, progress)
     candidate = Candidate(shown(lib), data, lib.resolve().parent, named=True)
     description, _ = describe_with_sources(candidate, hardening.before, Request(options))

@@ -9,11 +9,12 @@ from typing import Unpack
 from stanch.baseline import Baseline, apply_baseline, load_baseline, new_baseline, render_baseline
 from stanch.errors import InputError
 from stanch.examine import Confirmer, Request
-from stanch.files import require_writable, shown, write_file
+from stanch.files import require_report_writable, require_writable, shown, write_file
 from stanch.formats.html import render_html
 from stanch.formats.json import render_json
 from stanch.formats.sarif import render_sarif
 from stanch.formats.text import TextStyle, render_text
+from stanch.formats.wording import UNCONFIRMED
 from stanch.options import Format, PathLike, Progress, SharedKeywords, make_options, require_choice
 from stanch.report import Report
 from stanch.survey import Survey, survey
@@ -83,9 +84,11 @@ def review(
         format = format or _FORMATS_BY_SUFFIX.get(Path(output).suffix.lower(), "text")
     require_choice("--format", format or "text", Format)
     if destination is not None:
-        require_writable(destination, (*paths, options.policy, gate.path if gate else None))
+        require_report_writable(destination, (*paths, options.policy, gate.path if gate else None))
     request = Request(options, tuple(_paths(debug_dir or ())), format == "html", confirmer)
     result = survey(paths, request, scheduler, progress or (lambda step: None))
+    if confirmer is not None and any(finding.confirmed is False for finding in result.report.open_findings()):
+        result.report.warnings.append(UNCONFIRMED)
     if gate is not None:
         gate.judge(result)
     if destination is not None:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from heapq import nsmallest
 
 import msgspec
 
@@ -11,6 +12,7 @@ from stanch.report import FileReport, Finding, Report
 from stanch.terminal import printable
 
 _BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "1;31", "1;32", "1;33"
+_HEADLINES = 5
 _ROWS = 12
 """How many rows of any one list a summary shows."""
 
@@ -35,6 +37,16 @@ def verdict(report: Report) -> str:
     if report.errors:
         parts.append(f"{counted(len(report.errors), 'file')} not read")
     return ", ".join(parts)
+
+
+def headlines(report: Report) -> list[str]:
+    """For a build log, when the report itself goes to a file: the first few things that fail the gate."""
+    lines = []
+    for file in report.files:
+        still_open = nsmallest(_HEADLINES, (each for each in file.findings if each.status == "open"), key=_urgency)
+        lines += [f"{file.path}: {each.kind} in {each.function} at {each.address}" for each in still_open]
+        lines += [f"{file.path}: {each.name} is unknown: {each.reason}" for each in file.functions if each.blocks_gate]
+    return lines[:_HEADLINES]
 
 
 class _Writer:
