@@ -40,8 +40,9 @@ def describe(
         address: analysis.library.name(address) if address in exported or address not in symbols else symbols[address]
         for address in analysis.scope
     }
-    identities = identify(analysis)
-    reach = Reach(analysis, names)
+    uses = {address: set(analysis.library.used_by(address)) for address in analysis.library.functions}
+    identities = identify(analysis, uses)
+    reach = Reach(analysis, uses, names)
     findings = _findings(analysis, names, identities, reach)
     for leak, finding in findings.items():
         finding.location = lines.get(leak.address)

@@ -21,7 +21,6 @@ from analyses.findings import Leak
 from lifter.library import Library
 from lifter.listing import Block, Function
 from stanch.pipeline import Analysis
-from stanch.reporting.reach import uses
 
 _FUNCTION_LETTERS, _SITE_LETTERS = 10, 6
 _CONTEXT = 3
@@ -41,14 +40,14 @@ class Identities(NamedTuple):
     """For each function that is not exported, the nearest export that leads to it, or "" if none does."""
 
 
-def identify(analysis: Analysis) -> Identities:
+def identify(analysis: Analysis, uses: dict[int, set[int]]) -> Identities:
     library = analysis.library
     by_function = defaultdict(list)
     for leak in analysis.leaks:
         by_function[leak.function].append(leak)
     sites = {function: _sites(library.functions[function], leaks) for function, leaks in by_function.items()}
     exported = {export.address: export.name for export in reversed(library.image.exports)}
-    anchors = _anchors(library, exported)
+    anchors = _anchors(uses, exported)
     functions = _function_ids(library, exported, anchors, sites)
     leaks = {
         leak: Identity(f"{functions[function]}-{site.id}", site.context)
@@ -104,15 +103,15 @@ def _content(library: Library, function: Function, exported: dict[int, str]) -> 
     return digest(16, code.hex(), sorted(called))
 
 
-def _anchors(library: Library, exported: dict[int, str]) -> dict[int, str]:
+def _anchors(uses: dict[int, set[int]], exported: dict[int, str]) -> dict[int, str]:
     """Breadth first from the exports in order of name, so that a tie goes to the first name."""
-    anchors = {address: exported[address] for address in exported.keys() & library.functions.keys()}
+    anchors = {address: exported[address] for address in exported.keys() & uses.keys()}
     frontier = sorted(anchors, key=anchors.__getitem__)
     for function in frontier:
-        for used in uses(library, function) - anchors.keys():
+        for used in uses[function].difference(anchors):
             anchors[used] = anchors[function]
             frontier.append(used)
-    return {address: anchors.get(address, "") for address in library.functions if address not in exported}
+    return {address: anchors.get(address, "") for address in uses if address not in exported}
 
 
 def _in_order(function: Function) -> Iterator[Block]:

@@ -11,19 +11,17 @@ import numpy
 
 from analyses.findings import Leak
 from lifter.graphs import postorder
-from lifter.library import Library
 from lifter.solver import settle
 from stanch.pipeline import Analysis
 
 
 class Reach:
-    def __init__(self, analysis: Analysis, names: dict[int, str]) -> None:
-        library = analysis.library
-        exported = {(export.name, export.address) for export in library.image.exports}
+    def __init__(self, analysis: Analysis, uses: dict[int, set[int]], names: dict[int, str]) -> None:
+        exported = {(export.name, export.address) for export in analysis.library.image.exports}
         exported = {(name, address) for name, address in exported if address in analysis.roots}
-        self._uses = {function: uses(library, function) & analysis.scope for function in analysis.scope}
+        self._uses = {function: uses[function] & analysis.scope for function in analysis.scope}
         # An initialiser or a callback is named only where no export leads to it.
-        others = analysis.roots - library.reachable(address for _, address in exported)
+        others = analysis.roots - set(postorder((address for _, address in exported), uses.__getitem__))
         entries = sorted(exported) + sorted((names[address], address) for address in others)
         self.names = [name for name, _ in entries]
         self._own: dict[int, int] = defaultdict(int)
@@ -52,12 +50,6 @@ class Reach:
 
         settle(postorder(sorted(self._uses), self._uses.__getitem__)[::-1], pass_on)
         return reaching
-
-
-def uses(library: Library, address: int) -> set[int]:
-    function = library.functions[address]
-    called = {callee for _, callees in library.calls(function) for callee in callees.functions}
-    return library.functions.keys() & (called | {each.reference for each in function.instructions()})
 
 
 def _union(sets: Iterable[int]) -> int:
