@@ -64,6 +64,8 @@ class Image:
     """By the address of the word they fill."""
     initialisers: list[int] = field(default_factory=list)
     """Initialisers and finalisers."""
+    constructors: list[int] = field(default_factory=list)
+    """Those that run on loading, in order."""
     relro: range = range(0)
     unwind_header: int | None = None
 
@@ -230,9 +232,12 @@ def _read_relocations(image: Image, dynamic: Any, symbols: dict[int, Any]) -> No
 
 def _read_initialisers(image: Image, tags: dict[str, int]) -> None:
     image.initialisers = [tags[name] for name in ("DT_INIT", "DT_FINI") if name in tags]
+    image.constructors = [tags["DT_INIT"]] if "DT_INIT" in tags else []
     for name in ("DT_INIT_ARRAY", "DT_FINI_ARRAY"):
         array = range(tags.get(name, 0), tags.get(name, 0) + tags.get(name + "SZ", 0))
         filled = sorted((place, entry.target) for place, entry in image.relocations.items() if place in array)
-        image.initialisers += [target for _, target in filled if target is not None]
+        targets = [target for _, target in filled if target is not None]
+        image.initialisers += targets
+        image.constructors += targets if name == "DT_INIT_ARRAY" else []
     if not all(map(image.is_code, (*image.initialisers, *image.resolvers))):
         raise BadInput("damaged ELF file: an initialiser is not in an executable segment")
