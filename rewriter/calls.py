@@ -13,7 +13,7 @@ from lifter.registers import FLAGS, R10, R11, mask_of
 from rewriter.additions import inner_entry
 from rewriter.assembler import Code, Line, assemble
 from rewriter.encoding import is_untracked, load_target
-from rewriter.order import is_cut_short
+from rewriter.gaps import is_cut_short
 
 MOST_CANDIDATES = 6
 _SCRATCH = mask_of(R10, R11) | FLAGS

@@ -18,7 +18,7 @@ from rewriter.elf.records import Access, Tag
 from rewriter.encoding import SHORT_JUMP
 from rewriter.entries import Tactic, redirect_entries
 from rewriter.layout import LINE
-from rewriter.lower import lower_function, lower_routine
+from rewriter.lower import lower_function, lower_routine, old_code
 from rewriter.obstacles import obstacle_to_copying
 from rewriter.room import Room
 from rewriter.tables import Tables
@@ -48,7 +48,7 @@ def link(
     """
     wanted = {address: Copy(library.functions[address]) for address in unedited}
     wanted |= {copy.function.address: copy for copy in copies}
-    unwind = UnwindTables(library.image)
+    unwind = library.unwind
     obstacles = {address: obstacle_to_copying(library, copy.function, unwind) for address, copy in wanted.items()}
     failures = {address: reason for address, reason in obstacles.items() if reason}
     possible = {address: wanted[address] for address in sorted(wanted.keys() - failures.keys())}
@@ -143,7 +143,8 @@ class _Linker:
         return self.text.sources() | {address: Source(function, None, function) for address, function in patched}
 
     def _locate(self, function: int, label: int) -> int:
-        return self.text.copies[function].address_of(label)
+        layout = self.text.copies[function]
+        return layout.address_of(label if label in layout.run.labels else old_code(label))
 
     def _resolve(self, reference: int) -> int:
         if reference < 1 << SPACE_BITS:

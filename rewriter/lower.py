@@ -3,51 +3,85 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lifter.decode import JUMP, Flow, end_of, shape
+from lifter.decode import JUMP, Flow, shape
+from lifter.elf import Image
 from lifter.listing import FIRST_LABEL, Block, Function, Instruction
 from lifter.unwind import UnwindTables
 from rewriter.additions import Routine
 from rewriter.calls import Router
 from rewriter.depth import extra_depths
 from rewriter.encoding import falls_through, inverted, is_direct_jump, is_nop, stack_growth
+from rewriter.gaps import is_cut_short, is_stand_in, resumption
 from rewriter.layout import LINE, Label, Op, Run
-from rewriter.order import alignments, is_cut_short, loop_heads, order_blocks
+from rewriter.order import alignments, loop_heads, order_blocks
 
 _TRANSFERS = (Flow.CALL, Flow.INDIRECT_CALL, Flow.JUMP, Flow.INDIRECT_JUMP)
+
+
+def old_code(address: int) -> Label:
+    """The label of a copy's jump back to `address`."""
+    return f"old {address:#x}"
 
 
 def lower_function(
     function: Function, original: Function, unwind: UnwindTables, router: Router, bases: Mapping[int, int]
 ) -> Run:
     """`bases` gives new references to the instructions that point at jump tables, by their addresses."""
-    order = order_blocks(function, unwind)
+    parts = order_blocks(function, unwind)
+    order = [label for part in parts for label in part]
     heads = loop_heads(function, order)
-    aligned = alignments(function, order, heads)
+    aligned = {label: size if heads else min(size, 16) for label, size in alignments(function, order, heads).items()}
     # A loop that the compiler did not align keeps its place in the cache line too, up to the first edit.
     run = Run(phase=function.address % LINE if heads else None)
-    lowering = _Lowering(function, router, bases, extra_depths(function, original), run)
-    for label, following in zip(order, [*order[1:], None], strict=True):
-        run.labels[label] = len(run.ops)
-        if label in aligned:
-            run.alignments[len(run.ops)] = aligned[label] if heads else min(aligned[label], 16)
-        lowering.add_block(function.blocks[label], following, following in aligned)
+    lowering = _Lowering(unwind.image, function, router, bases, extra_depths(function, original), aligned, run)
+    for part in parts:
+        lowering.add_part(part)
     return run
 
 
 @dataclass(slots=True)
 class _Lowering:
+    image: Image
     function: Function
     router: Router
     bases: Mapping[int, int]
     depths: dict[int, int]
+    aligned: dict[int, int]
     run: Run
 
-    def add_block(self, block: Block, following: int | None, drops_padding: bool) -> None:
+    def add_part(self, labels: list[int]) -> None:
+        """The jumps back into old code come last, to lie outside the part's unwind entry and the self-check's view."""
+        run, blocks = self.run, self.function.blocks
+        resumptions: list[int] = []
+        for label, following in zip(labels, [*labels[1:], None], strict=True):
+            run.labels[label] = len(run.ops)
+            if label in self.aligned:
+                run.alignments[len(run.ops)] = self.aligned[label]
+            self._add_block(blocks[label], following)
+            if (address := resumption(self.image, blocks[label])) is None:
+                continue
+            if following is None and is_cut_short(blocks[label]):
+                resumptions.insert(0, address)
+            else:
+                resumptions.append(address)
+                run.ops.append(Op(JUMP, None, old_code(address), origin=blocks[label].instructions[-1].origin))
+        # clang sends a table's impossible cases to the end of the function, where there is no block.
+        jumps = {blocks[label].instructions[-1].address for label in labels}
+        strays = [
+            to for table in self.function.tables if table.jump in jumps for to in table.targets if to not in blocks
+        ]
+        ends_in_gap = is_cut_short(blocks[labels[-1]])
+        for address in dict.fromkeys([*resumptions[:ends_in_gap], *strays, *resumptions]):
+            run.labels[old_code(address)] = len(run.ops)
+            run.resumptions.add(len(run.ops))
+            run.ops.append(Op(JUMP, address, origin=run.ops[-1].origin))
+
+    def _add_block(self, block: Block, following: int | None) -> None:
         body, last = list(block.instructions), block.instructions[-1]
         branches = bool(block.successors) and is_direct_jump(last.code)
-        if branches:
+        if branches or is_stand_in(self.image, last):
             body.pop()
-        while drops_padding and body and not branches and is_nop(body[-1].code):
+        while following in self.aligned and body and not branches and is_nop(body[-1].code):
             body.pop()
         for instruction in body:
             self._add_instruction(block, instruction)
@@ -55,10 +89,7 @@ class _Lowering:
             self.run.ops[-1] = self.run.ops[-1]._replace(landing_pad=block.landing_pad)
         if branches:
             self._add_branch(last, block.successors, following)
-        elif is_cut_short(block):
-            self.run.resumptions.add(len(self.run.ops))
-            self.run.ops.append(Op(JUMP, end_of(last), origin=last.origin))
-        elif falls_through(last.code):
+        elif block.successors and falls_through(last.code):
             self._add_jump(block.successors[0], following)
 
     def _add_instruction(self, block: Block, instruction: Instruction) -> None:

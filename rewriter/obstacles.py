@@ -6,13 +6,16 @@ from lifter.decode import Flow, end_of, shape
 from lifter.library import Library
 from lifter.listing import Function
 from lifter.unwind import UnwindTables
+from rewriter.assembler import ENDBR64
+from rewriter.gaps import is_stand_in
 from rewriter.unwind.lsda import can_move
 
 
 def obstacle_to_copying(library: Library, function: Function, unwind: UnwindTables) -> str | None:
-    if not all(block.instructions for block in function.blocks.values()):
-        return "some of its code cannot be decoded"
     for block in function.blocks.values():
+        last = block.instructions[-1]
+        if last.address - function.address in (0, len(ENDBR64)) and is_stand_in(library.image, last):
+            return function.unknown
         fde = unwind.covering(block.instructions[0].origin)
         if fde and (lsda := unwind.lsda(fde)) and not can_move(lsda):
             return "the loader rewrites its exception table"

@@ -4,19 +4,15 @@ from collections import defaultdict
 from itertools import groupby, pairwise
 
 from lifter.decode import end_of
-from lifter.listing import FIRST_LABEL, Block, Function
+from lifter.listing import FIRST_LABEL, Function
 from lifter.unwind import UnwindTables
-from rewriter.encoding import falls_through, is_nop
+from rewriter.encoding import is_nop
+from rewriter.gaps import is_cut_short
 from rewriter.layout import LINE
 
 
-def is_cut_short(block: Block) -> bool:
-    """Whether recovery stopped here although the processor could go on, as after a call thought not to return."""
-    return not block.successors and falls_through(block.instructions[-1].code)
-
-
-def order_blocks(function: Function, unwind: UnwindTables) -> list[int]:
-    """The entry comes first, and the blocks of each original unwind entry stay together."""
+def order_blocks(function: Function, unwind: UnwindTables) -> list[list[int]]:
+    """A list for each of the original's unwind entries, such as its hot and cold parts. The entry comes first."""
     blocks = function.blocks
 
     def part(label: int) -> int:
@@ -33,7 +29,7 @@ def order_blocks(function: Function, unwind: UnwindTables) -> list[int]:
     positions = {label: index for index, label in enumerate(blocks)}
     main.sort(key=lambda label: (rank(label), positions[label]))
     places = {label: index for index, label in enumerate(main)}
-    return [label for _, group in groupby(main, part) for label in _weave(function, list(group), detours, places)]
+    return [_weave(function, list(group), detours, places) for _, group in groupby(main, part)]
 
 
 def _detours(function: Function) -> dict[int, list[tuple[int, int]]]:
@@ -65,6 +61,9 @@ def _weave(
     aside: list[int] = []
     for label in labels:
         previous = order[-1] if order else None
+        if previous is not None and _is_conditional_tail_call(function, previous, label):
+            aside.append(label)
+            continue
         waiting = detours.get(label, [])
         inline = [detour for detour, source in waiting if source == previous][:1]
         others = [(places.get(source, -1), detour) for detour, source in waiting if detour not in inline]
@@ -77,6 +76,11 @@ def _weave(
     # The end of its unwind entry may be all that shows that a call does not return.
     end = len(order) - (is_cut_short(function.blocks[order[-1]]) and order[-1] != function.address)
     return order[:end] + aside + order[end:]
+
+
+def _is_conditional_tail_call(function: Function, source: int, label: int) -> bool:
+    successors = function.blocks[source].successors
+    return label >= FIRST_LABEL and len(successors) == 2 and successors[0] == label and not function.blocks[label].exits
 
 
 def loop_heads(function: Function, order: list[int]) -> set[int]:

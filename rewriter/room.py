@@ -4,13 +4,13 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
 
-from lifter.decode import decode, end_of, shape
+from lifter.decode import decode, end_of
 from lifter.library import Library
 from lifter.listing import FIRST_LABEL, Block, Function
 from lifter.unwind import UnwindTables
 from rewriter.elf.file import ElfFile
-from rewriter.encoding import falls_through, is_direct_jump, is_nop
-from rewriter.order import is_cut_short
+from rewriter.encoding import falls_through, is_nop
+from rewriter.gaps import is_cut_short, may_resume, resumption
 from rewriter.usage import Usage
 
 _TRAP = b"\xcc"
@@ -88,10 +88,10 @@ class Room:
         fde = self._unwind.covering(function.address)
         size = fde.end - function.address if fde else _SWEEP
         swept = decode(self._library.image.read(function.address, size), function.address) if function.unknown else ()
-        targets = {each.reference for each in (*function.instructions(), *swept) if is_direct_jump(each.code)}
+        targets = {each.reference for each in (*function.instructions(), *swept)}
         targets |= {block.landing_pad for block in function.blocks.values()}
         targets |= {target for table in function.tables for target in table.targets}
-        targets |= {_end(block) for block in function.blocks.values() if is_cut_short(block)}
+        targets |= {resumption(self._library.image, block) for block in function.blocks.values()}
         return {target for target in targets if target is not None}
 
     @cached_property
@@ -100,22 +100,10 @@ class Room:
         return sorted({_end(b) for f in functions for b in f.blocks.values() if _may_precede_padding(f, b)})
 
 
-def may_resume(function: Function) -> bool:
-    """Whether its copy has a way back into the old body, should recovery have been wrong."""
-    return bool(function.unknown or function.tables) or any(
-        is_cut_short(block) or _is_computed_jump(block) for block in function.blocks.values()
-    )
-
-
-def _is_computed_jump(block: Block) -> bool:
-    last = block.instructions[-1]
-    return shape(last.code).decoded.is_jmp_near_indirect and last.reference is None
-
-
 def _end(block: Block) -> int:
     return max((end_of(each) for each in block.instructions[-2:] if each.address < FIRST_LABEL), default=0)
 
 
 def _may_precede_padding(function: Function, block: Block) -> bool:
     last = block.instructions[-1]
-    return not function.unknown and last.address < FIRST_LABEL and not falls_through(last.code)
+    return not function.unknown and last.address < FIRST_LABEL and not (falls_through(last.code) or is_cut_short(block))

@@ -41,7 +41,7 @@ class Tables:
             table = max(group, key=lambda each: len(each.targets))
             if table.relative:
                 bases |= {base: Space.TABLE.at(self._size) for each in group for base in each.bases}
-                new = _NewTable(function.address, self._size, table.targets, self._overflow(table))
+                new = _NewTable(function.address, self._size, table.targets, self._overflow(function, table))
                 self._relative.append(new)
                 self._size += 4 * (len(new.targets) + len(new.overflow) + 1)
             else:
@@ -73,13 +73,17 @@ class Tables:
     def _is_compared(self, target: int | None) -> bool:
         return target in self._usage.taken or target in self._library.entries
 
-    def _overflow(self, table: JumpTable) -> list[int]:
+    def _overflow(self, function: Function, table: JumpTable) -> list[int]:
         """If the recovered bound is too short, the entries after it must still work."""
-        image, targets = self._library.image, []
+        image, covering, targets = self._library.image, self._library.unwind.covering, []
+        parts = {covering(block.instructions[0].origin) for block in function.blocks.values()}
         place = table.address + 4 * len(table.targets)
         while place not in self._usage.taken and len(word := image.read(place, 4)) == 4:
             target = table.address + int.from_bytes(word, "little", signed=True)
-            if not image.is_code(target):
+            part = covering(target)
+            if not image.is_code(target) or (
+                part and part not in parts and part.starts_as_called and part.start != target
+            ):
                 break
             targets.append(target)
             place += 4

@@ -34,7 +34,7 @@ class ElfFile:
         self._described = [(each, range(each.address, each.address + each.size)) for each in headers if each.size]
 
     def offset(self, address: int) -> int:
-        for segment in self._loads():
+        for segment in self.loads():
             if 0 <= address - segment.address < max(segment.file_size, 1):
                 return segment.offset + address - segment.address
         raise BadInput(f"damaged ELF file: it has no bytes at {address:#x}")
@@ -52,7 +52,7 @@ class ElfFile:
 
     def next_address(self, access: Access, alignment: int) -> int:
         """Where `allocate` would put something."""
-        last = self._loads()[-1]
+        last = self.loads()[-1]
         continues = last is self._open and last.flags == access
         return align(last.address + last.size, alignment if continues else PAGE)
 
@@ -63,7 +63,7 @@ class ElfFile:
             raise BadInput("unsupported shared object: it spans more than the 2 GiB that a jump can reach")
         if self._open is None or self._open.flags != access:
             self._open = SegmentHeader(PT_LOAD, access, align(len(self.data), PAGE), address, address, 0, 0, PAGE)
-            self.segments.insert(self.segments.index(self._loads()[-1]) + 1, self._open)
+            self.segments.insert(self.segments.index(self.loads()[-1]) + 1, self._open)
         self._open.size = self._open.file_size = address + size - self._open.address
         self.data += bytes(self._open.offset + self._open.size - len(self.data))
         return address
@@ -124,7 +124,7 @@ class ElfFile:
         data[: FileHeader.LAYOUT.size] = bytes(header)
         return bytes(data)
 
-    def _loads(self) -> list[SegmentHeader]:
+    def loads(self) -> list[SegmentHeader]:
         return [segment for segment in self.segments if segment.kind == PT_LOAD]
 
     def _add_name(self, name: str) -> int:

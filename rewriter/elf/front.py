@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator
 
 from rewriter.elf.dynamic import Dynamic
 from rewriter.elf.file import ElfFile
-from rewriter.elf.records import PT_INTERP, PT_LOAD, PT_NOTE, PT_PHDR, Access, FileHeader, SegmentHeader, align
+from rewriter.elf.records import PAGE, PT_INTERP, PT_NOTE, PT_PHDR, Access, FileHeader, SegmentHeader, align
 
 
 def finish(file: ElfFile, dynamic: Dynamic, is_referenced: Callable[[range], bool]) -> bytes:
     """The file's bytes. Its last segment must be a new read-only one."""
     size = len(file.segments) * SegmentHeader.LAYOUT.size
-    base = next(segment.address - segment.offset for segment in file.segments if segment.kind == PT_LOAD)
-    start = base + FileHeader.LAYOUT.size
+    start = file.loads()[0].address + FileHeader.LAYOUT.size
     if not _clear_front(file, dynamic, range(start, start + size), is_referenced):
         start = file.allocate(Access.READ, size, 8)  # the loader does not mind
     file.header.segments_offset = file.offset(start)
@@ -34,6 +33,7 @@ def _clear_front(file: ElfFile, dynamic: Dynamic, wanted: range, is_referenced: 
     }
     tables = {table.place: table for table in dynamic.tables.values() if table.place}
     passed: list[range] = []
+    first = file.loads()[0]
     for place in _movable_front(file, [*notes, *tables], wanted.start, is_referenced):
         passed.append(place)
         slid, end = {}, wanted.stop
@@ -43,6 +43,8 @@ def _clear_front(file: ElfFile, dynamic: Dynamic, wanted: range, is_referenced: 
         if end <= place.stop:
             for table in tables.keys() & passed:
                 tables[table].evicted = True
+            if (growth := end - first.address - first.size) > 0:
+                first.size = first.file_size = first.size + growth
             _slide(file, slid, range(wanted.start, place.stop))
             return True
     return False
@@ -52,7 +54,7 @@ def _movable_front(
     file: ElfFile, movable: list[range], start: int, is_referenced: Callable[[range], bool]
 ) -> Iterator[range]:
     """The notes, tables and gaps from `start` on, up to the first thing that must stay."""
-    first = next(segment for segment in file.segments if segment.kind == PT_LOAD)
+    first, second, *_ = file.loads()
     if first.offset:
         return
     # The old table is still there, and dead, even where another tool has moved the live one away.
@@ -60,12 +62,15 @@ def _movable_front(
     position = start + (old_size if file.header.segments_offset == FileHeader.LAYOUT.size else 0)
     for place in sorted(movable, key=lambda place: place.start):
         if place.start < position or place.stop > first.address + first.file_size:
-            return
+            break
         gap = range(position, place.start)
         if is_referenced(range(position, place.stop)) or not _is_unused(file, gap):
             return
         yield from (gap, place)
         position = place.stop
+    if position == first.address + first.size:  # a tiny library's first segment can grow into its padding
+        used = [second.offset, *(section.offset for section in file.sections if section.offset >= first.size)]
+        yield range(position, min(second.address & -PAGE, first.address + min(used)))
 
 
 def _is_unused(file: ElfFile, gap: range) -> bool:

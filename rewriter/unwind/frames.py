@@ -51,7 +51,7 @@ def routine_frame(routine: Routine, layout: Layout, resolve: Callable[[int], int
 def copy_frames(layout: Layout, unwind: UnwindTables) -> Iterator[Frame]:
     for fde, indexes in _parts(layout, unwind):
         # Outside the entry, as the old code after a call that does not return is outside its own.
-        if indexes[-1] in layout.run.resumptions:
+        while indexes[-1] in layout.run.resumptions:
             indexes = indexes[:-1]
         start, end = layout.start + layout.offsets[indexes[0]], layout.end_of(indexes[-1])
         if fde is None:
