@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from lifter.decode import Flow, end_of, shape
 from lifter.library import Callees, Library
-from lifter.listing import FIRST_LABEL, Block, Function, Instruction
+from lifter.listing import Block, Function, Instruction
 from lifter.registers import FLAGS, R10, R11, mask_of
 from rewriter.additions import inner_entry
 from rewriter.assembler import Code, Line, assemble
@@ -62,8 +62,11 @@ class Router:
         if callees.slot is not None:
             return True
         if shape(transfer.code).flow is Flow.INDIRECT_JUMP:
-            return not callees.boundary and function.unknown is None  # it might be a jump within the function
-        return not (callees.boundary and _sets_static_chain(block, transfer)) and transfer.address < FIRST_LABEL
+            # A jump to labels whose addresses were taken stays within its function, where anything may be live.
+            homes = map(self._library.unwind.covering, callees.functions)
+            if function.unknown or any(home and home.start not in callees.functions for home in homes):
+                return False
+        return not (callees.boundary and _sets_static_chain(block, transfer))
 
 
 def _sets_static_chain(block: Block, call: Instruction) -> bool:
