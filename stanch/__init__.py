@@ -1,6 +1,6 @@
 """Finds and removes side-channel leaks in prebuilt x86-64 crypto libraries."""
 
-from stanch.api import check, harden, scan
+from stanch.api import check, confirm, harden, scan
 from stanch.errors import CannotProtect, InputError, StanchError
 from stanch.report import Coverage, ExitStatus, FileReport, Finding, Function, Report
 
@@ -15,6 +15,7 @@ __all__ = [
     "Report",
     "StanchError",
     "check",
+    "confirm",
     "harden",
     "scan",
 ]

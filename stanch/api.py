@@ -42,6 +42,14 @@ def check(
     return review(path, Gate(baseline, update_baseline), **keywords)
 
 
+def confirm(lib: PathLike, **keywords: Unpack[ReviewKeywords]) -> Report:
+    """`scan`, with a witness for each finding that emulation can trigger. Unconfirmed does not mean safe."""
+    from stanch.confirming.search import find_witnesses
+    from stanch.reviewing import review
+
+    return review(lib, None, find_witnesses, **keywords)
+
+
 def harden(
     lib: PathLike,
     out: PathLike,

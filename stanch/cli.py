@@ -111,6 +111,36 @@ def check(
 
 
 @app.command()
+def confirm(
+    lib: opt.Lib,
+    spectre: opt.Spectre = "sct",
+    timing: opt.Timing = None,
+    policy: opt.Policy = None,
+    function: opt.Function = None,
+    jobs: opt.Jobs = None,
+    format: opt.Format = None,
+    output: opt.Output = "-",
+    all: opt.All = False,
+    debug_dir: opt.DebugDir = None,
+) -> ExitStatus:
+    """Run findings under emulation, and show two inputs that tell secrets apart."""
+    return ExitStatus.BAD_INPUT if _review(api.confirm, locals()).errors else ExitStatus.OK
+
+
+policy_app = typer.Typer(rich_markup_mode=None)
+app.add_typer(policy_app, name="policy", help="Work with policy files.")
+
+
+@policy_app.command()
+def init(lib: opt.Lib, jobs: opt.Jobs = None) -> ExitStatus:
+    """Print a starting policy: each export's arguments, and a guess at its secrets."""
+    from stanch.policy.draft import draft_policy
+
+    write_standard_output(draft_policy(lib, make_options(jobs=jobs).jobs).encode())
+    return ExitStatus.OK
+
+
+@app.command()
 def ir(
     lib: opt.Lib,
     function: Annotated[str, typer.Argument(metavar="FUNCTION", help="Its name, or an address in it.")],
