@@ -27,6 +27,7 @@ _RELATIVE = re.compile(r"\[\s*rel\s+([\w.]+)\s*\]")
 _BRANCH = re.compile(r"(j[a-z]+|call|loopn?e?)\s+([\w.]+)")
 _MEMORY = re.compile(r"\[(.*)\]")
 _NUMBER = re.compile(r"([-+*]?)\s*\b(0x[0-9a-f]+|\d+)\b(?!\s*\*)")
+_DECIMAL = re.compile(r"\b\d\d+\b")
 _REGISTER = re.compile(r"\b(?:[re]?[abcd]x|[abcd][lh]|[re]?(?:[sd]i|[sb]p)l?|r\d+[dwb]?|[xyz]?mm\d+|k\d|[fg]s)\b")
 
 
@@ -126,8 +127,9 @@ def _holds(operand: Any, number: int) -> bool:
 
 
 def _keystone_bytes(statement: str) -> bytes:
+    """Keystone never initialises its default radix, and now and then reads plain digits as hexadecimal."""
     try:
-        code, _ = _engines()[0].asm(statement, 0, as_bytes=True)
+        code, _ = _engines()[0].asm(_DECIMAL.sub(lambda number: hex(int(number[0])), statement), 0, as_bytes=True)
     except keystone.KsError as error:
         raise AssemblyError(f"{statement}: {error}") from error
     return bytes(code or b"")

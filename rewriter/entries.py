@@ -1,6 +1,6 @@
 """Leads each old entry to its copy, by the first of several tactics that applies."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import chain
@@ -10,11 +10,13 @@ from lifter.decode import JUMP, shape
 from lifter.elf import Binding
 from lifter.library import Library
 from lifter.listing import FIRST_LABEL, Function
-from lifter.unwind import UnwindTables
+from rewriter.additions import Copy
 from rewriter.assembler import ENDBR64
 from rewriter.encoding import SHORT_JUMP
 from rewriter.room import Room
 from rewriter.usage import Usage
+
+_NO_ROOM = "its entry has no room for a jump, and other code needs it"
 
 
 class Tactic(StrEnum):
@@ -43,13 +45,17 @@ class Redirections:
     """Relocated words that are to hold a function's outer entry, by their places."""
 
 
-def redirect_entries(
-    library: Library, copied: Collection[int], usage: Usage, unwind: UnwindTables, room: Room
-) -> Redirections:
-    planner = _Planner(library, copied, usage, room, Redirections())
+def redirect_entries(library: Library, copies: Mapping[int, Copy], usage: Usage, room: Room) -> Redirections:
+    # One jump has to serve both functions, so the first one's stub must be all that the second needs.
+    fused = {
+        address: second
+        for address, copy in copies.items()
+        if address != (second := after_endbr64(library, address)) in copies and copies[second].stub in (None, copy.stub)
+    }
+    planner = _Planner(library, copies, fused, usage, room, Redirections())
     waiting = []
-    for address in sorted(library.functions.keys() & copied):
-        if _may_be_data(library, library.functions[address], usage, unwind):
+    for address in sorted(library.functions.keys() & copies.keys() - set(fused.values())):
+        if _may_be_data(library, library.functions[address], usage):
             planner.result.failures[address] = "it may be data rather than code"
         else:
             waiting.append(address)
@@ -62,40 +68,52 @@ def redirect_entries(
     for name, tactic in tactics.items():
         planner.result.tactics |= {address: name for address in waiting if tactic(library.functions[address])}
         waiting = [address for address in waiting if address not in planner.result.tactics]
-    planner.result.failures |= dict.fromkeys(waiting, "its entry has no room for a jump, and other code needs it")
+    planner.result.failures |= dict.fromkeys(waiting, _NO_ROOM)
+    for address, second in fused.items():
+        if (done := planner.result.tactics.get(address)) in (Tactic.NEAR_JUMP, Tactic.SHORT_JUMP):
+            planner.result.tactics[second] = Tactic(done)
+        else:
+            planner.result.failures[second] = _NO_ROOM
     return planner.result
 
 
-def _may_be_data(library: Library, function: Function, usage: Usage, unwind: UnwindTables) -> bool:
+def after_endbr64(library: Library, address: int) -> int:
+    """Where the jump goes, since indirect callers must still land on an endbr64. Another function may start there."""
+    return address + (len(ENDBR64) if library.image.read(address, len(ENDBR64)) == ENDBR64 else 0)
+
+
+def _may_be_data(library: Library, function: Function, usage: Usage) -> bool:
     """Assembly keeps tables among its code, and nothing but decoding them tells them from functions."""
     address = function.address
     if not function.unknown or address in usage.callers or address in library.image.initialisers:
         return False
-    fde = unwind.covering(address)
+    fde = library.unwind.covering(address)
     return not (fde and fde.start == address) and all(symbol.address != address for symbol in library.image.exports)
 
 
 @dataclass(slots=True)
 class _Planner:
     library: Library
-    copied: Collection[int]
+    copied: Container[int]
+    fused: Mapping[int, int]
+    """Functions that are only an endbr64, with the function that each runs into."""
     usage: Usage
     room: Room
     result: Redirections
     dead: list[range] = field(default_factory=list)
 
     def near_jump(self, function: Function) -> bool:
-        start = self._patch_start(function)
-        if self.room.from_entry(function, start, len(JUMP)) < len(JUMP):
+        start, body = self._patch_site(function)
+        if self.room.from_entry(body, start, len(JUMP)) < len(JUMP):
             return False
-        self.dead.append(self.room.dead_bytes(function, start))
+        self.dead.append(self.room.dead_bytes(body, start))
         self._place_jump(start, function)
         return True
 
     def short_jump(self, function: Function) -> bool:
-        start = self._patch_start(function)
+        start, body = self._patch_site(function)
         after = start + len(SHORT_JUMP)
-        if self.room.from_entry(function, start, len(SHORT_JUMP)) < len(SHORT_JUMP):
+        if self.room.from_entry(body, start, len(SHORT_JUMP)) < len(SHORT_JUMP):
             return False
         for spare in chain(self.room.padding_near(start), self.dead):
             for island in range(max(spare.start, after - 128), min(spare.stop - len(JUMP) + 1, after + 128)):
@@ -134,9 +152,10 @@ class _Planner:
         self.result.patches += patches
         return True
 
-    def _patch_start(self, function: Function) -> int:
-        """Indirect callers must still land on an endbr64."""
-        return function.address + (len(ENDBR64) if self.library.image.read(function.address, 4) == ENDBR64 else 0)
+    def _patch_site(self, function: Function) -> tuple[int, Function]:
+        """Where its jump goes, and whose bytes those are."""
+        owner = self.fused.get(function.address, function.address)
+        return after_endbr64(self.library, function.address), self.library.functions[owner]
 
     def _place_jump(self, address: int, function: Function) -> None:
         self.room.claim(range(address, address + len(JUMP)))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from lifter.decode import JUMP
 from lifter.library import Library
-from lifter.unwind import UnwindTables
 from rewriter.additions import SPACE_BITS, Additions, Copy, Routine, Space, inner_entry
 from rewriter.assembler import ENDBR64, assemble
 from rewriter.calls import Router
@@ -16,7 +15,7 @@ from rewriter.elf.front import finish
 from rewriter.elf.imports import add_imports, add_needed
 from rewriter.elf.records import Access, Tag
 from rewriter.encoding import SHORT_JUMP
-from rewriter.entries import Tactic, redirect_entries
+from rewriter.entries import Tactic, after_endbr64, redirect_entries
 from rewriter.layout import LINE
 from rewriter.lower import lower_function, lower_routine, old_code
 from rewriter.obstacles import obstacle_to_copying
@@ -48,25 +47,26 @@ def link(
     """
     wanted = {address: Copy(library.functions[address]) for address in unedited}
     wanted |= {copy.function.address: copy for copy in copies}
-    unwind = library.unwind
-    obstacles = {address: obstacle_to_copying(library, copy.function, unwind) for address, copy in wanted.items()}
+    for address in {after_endbr64(library, address) for address in wanted} & library.functions.keys():
+        wanted.setdefault(address, Copy(library.functions[address]))
+    obstacles = {address: obstacle_to_copying(library, copy.function) for address, copy in wanted.items()}
     failures = {address: reason for address, reason in obstacles.items() if reason}
     possible = {address: wanted[address] for address in sorted(wanted.keys() - failures.keys())}
     linked = Linked(library.image.data)
     if possible:
-        linked = _Linker(library, possible, additions or Additions(), unwind).run()
+        linked = _Linker(library, possible, additions or Additions()).run()
     linked.failures |= failures
     return linked
 
 
 class _Linker:
-    def __init__(self, library: Library, copies: dict[int, Copy], additions: Additions, unwind: UnwindTables) -> None:
-        self.library, self.copies, self.additions, self.unwind = library, copies, additions, unwind
+    def __init__(self, library: Library, copies: dict[int, Copy], additions: Additions) -> None:
+        self.library, self.copies, self.additions, self.unwind = library, copies, additions, library.unwind
         self.file = ElfFile(library.image)
         self.dynamic = Dynamic(self.file)
         self.usage = Usage(library)
-        room = Room(library, self.usage, unwind, self.file)
-        self.entries = redirect_entries(library, copies, self.usage, unwind, room)
+        room = Room(library, self.usage, self.file)
+        self.entries = redirect_entries(library, copies, self.usage, room)
         self.tables = Tables(library, self.usage)
         self.text = Text(self.file.next_address(Access.EXECUTE, LINE))
         self.router = Router(library, copies, {address for address, copy in copies.items() if copy.stub})

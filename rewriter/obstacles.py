@@ -5,13 +5,13 @@ from iced_x86 import Mnemonic, OpKind, Register
 from lifter.decode import Flow, end_of, shape
 from lifter.library import Library
 from lifter.listing import Function
-from lifter.unwind import UnwindTables
 from rewriter.assembler import ENDBR64
 from rewriter.gaps import is_stand_in
 from rewriter.unwind.lsda import can_move
 
 
-def obstacle_to_copying(library: Library, function: Function, unwind: UnwindTables) -> str | None:
+def obstacle_to_copying(library: Library, function: Function) -> str | None:
+    unwind = library.unwind
     for block in function.blocks.values():
         last = block.instructions[-1]
         if last.address - function.address in (0, len(ENDBR64)) and is_stand_in(library.image, last):

@@ -7,7 +7,6 @@ from functools import cached_property
 from lifter.decode import decode, end_of
 from lifter.library import Library
 from lifter.listing import FIRST_LABEL, Block, Function
-from lifter.unwind import UnwindTables
 from rewriter.elf.file import ElfFile
 from rewriter.encoding import falls_through, is_nop
 from rewriter.gaps import is_cut_short, may_resume, resumption
@@ -20,12 +19,11 @@ _SWEEP = 4096
 
 
 class Room:
-    def __init__(self, library: Library, usage: Usage, unwind: UnwindTables, file: ElfFile) -> None:
+    def __init__(self, library: Library, usage: Usage, file: ElfFile) -> None:
         self._library = library
         self._usage = usage
-        self._unwind = unwind
         self._file = file
-        self._starts = {fde.start for fde in unwind.fdes} | library.entries
+        self._starts = {fde.start for fde in library.unwind.fdes} | library.entries
         self._claimed: set[int] = set()
 
     def claim(self, addresses: range) -> None:
@@ -85,7 +83,7 @@ class Room:
         """Where its old body may jump, if its copy can return there."""
         if not may_resume(function):
             return set()
-        fde = self._unwind.covering(function.address)
+        fde = self._library.unwind.covering(function.address)
         size = fde.end - function.address if fde else _SWEEP
         swept = decode(self._library.image.read(function.address, size), function.address) if function.unknown else ()
         targets = {each.reference for each in (*function.instructions(), *swept)}

@@ -56,6 +56,17 @@ def test_the_jump_goes_after_endbr64(tmp_path):
     assert ctypes.string_at(library.tiny, 5) == ENDBR64 + b"\xe9"
 
 
+def test_a_function_that_starts_right_after_anothers_endbr64(tmp_path):
+    built = build_assembly(
+        f"""{export("first")} first: endbr64; body: lea eax, [rdi + 0x1000]; ret
+        {export("caller")} caller: call body; ret"""
+    )
+    library = lift_file(built.path)
+    linked = link(library, [Copy(library.functions[built.symbols["first"]], Routine(assemble("inc edi")))])
+    assert linked.failures == {}
+    assert ctypes.CDLL(str(install(linked.output, tmp_path))).first(5) == 0x1006
+
+
 def test_a_short_jump_reaches_nearby_padding(tmp_path):
     text = f"{export('tiny')} {TINY}; {export('next')} next: mov eax, 1; ret; .p2align 5; {export('end')} end: ret"
     library, tactic = rewrite(text, tmp_path)
