@@ -101,6 +101,8 @@ class Call(NamedTuple):
     tail: bool = False
     unwinds: bool = False
     """No instruction: the unwinder, entering a landing pad."""
+    reaches_up: bool = False
+    """As in `Convention`."""
 
 
 class Convention(NamedTuple):
@@ -115,6 +117,8 @@ class Convention(NamedTuple):
     returns: bool
     branches: bool
     """Whether it, or a callee, may run a conditional branch."""
+    reaches_up: bool = False
+    """It has no frame of its own and works in its caller's, as hand-written helpers do."""
 
 
 class Op:
@@ -162,6 +166,12 @@ class Body:
     """Each loop's nodes, by its header."""
     unknown: str | None = None
     """Why its stack could not be followed."""
+    frame: dict[Op, Slot] = field(default_factory=dict)
+    """The values that are a fixed place on the stack."""
+    stack_pointers: set[Op] = field(default_factory=set)
+    """The values that rsp ever holds."""
+    held: dict[int, dict[Location, Op]] = field(default_factory=dict)
+    """On request: by address, what each live location holds before that instruction."""
 
     def ops(self) -> Iterator[Op]:
         for node in self.nodes:
@@ -170,3 +180,15 @@ class Body:
 
 
 START = -1
+
+
+def source_of(op: Op) -> Op:
+    """The value that `op` is a copy of, looking through spills and registers that a callee restored."""
+    while op.kind is Kind.RESTORED or (op.kind is Kind.LOAD and len(op.args) == 2 and op.args[1].bits <= op.bits):
+        op = op.args[1]
+    return op
+
+
+def signed(value: int, bits: int = 64) -> int:
+    value &= (1 << bits) - 1
+    return value - (value >> bits - 1 << bits)

@@ -1,23 +1,24 @@
 """A lifted library: its functions, how they call each other, and their SSA form on request."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
-from lifter.elf import Image
+from lifter.calls import BOUNDARY, ENDBR64, Callees, NamedCalls
+from lifter.conventions import convention_of, infer_conventions
+from lifter.decode import Flow, shape
+from lifter.discover import addresses_taken, call_instructions, discover
+from lifter.elf import Binding, Image
+from lifter.frame import add_slots
+from lifter.graphs import postorder
 from lifter.ir import Body, Convention
 from lifter.listing import Function, Instruction
+from lifter.liveness import Liveness
+from lifter.parallel import parallel_map
+from lifter.pointers import PointerUses, PointsTo, as_callees, pointer_uses
+from lifter.ssa import build_registers
+from lifter.unwind import UnwindTables
 
-
-class Callees(NamedTuple):
-    """Where one call or tail call may go."""
-
-    functions: tuple[int, ...] = ()
-    imports: tuple[str, ...] = ()
-    boundary: bool = False
-    """The application may supply the target."""
-    slot: int | None = None
-    """The GOT slot that a call by name goes through, directly or by way of the PLT."""
+__all__ = ["Callees", "Library", "lift"]
 
 
 @dataclass(slots=True)
@@ -28,30 +29,110 @@ class Library:
     entries: frozenset[int]
     """Where code outside may enter: exports, initialisers and functions whose address is taken."""
     conventions: dict[int, Convention]
+    unwind: UnwindTables
+    returning: set[int]
+    _named: NamedCalls
+    _by_pointer: dict[int, Callees] = field(default_factory=dict)
+    _by_resolver: dict[int, Callees] = field(default_factory=dict)
+    _names: dict[int, str] = field(default_factory=dict)
 
     def name(self, function: int) -> str:
-        """Its export or symbol name, or `sub_` and its address."""
-        raise NotImplementedError
+        """Its export's name, or `sub_` and its address. A hardened copy goes by the name of the export it serves."""
+        if not self._names:
+            for symbol in sorted(self.image.exports, key=lambda symbol: (len(symbol.name), symbol.name)):
+                self._names.setdefault(symbol.address, symbol.name)
+            for address, name in list(self._names.items()):
+                while (address := self._forwards_to(address)) and address not in self._names:
+                    self._names[address] = name
+        return self._names.get(function) or f"sub_{function:x}"
+
+    def _forwards_to(self, address: int) -> int:
+        """Where a trampoline or a fence stub leads, or else 0."""
+        blocks = self.functions[address].blocks.values() if address in self.functions else ()
+        code = [i for block in blocks for i in block.instructions if i.code not in (ENDBR64, b"\x0f\xae\xe8")]
+        target = code[0].reference if len(code) == 1 and shape(code[0].code).flow is Flow.JUMP else None
+        moved = target is not None and self.image.segment_at(target) is not self.image.segment_at(min(self.functions))
+        return target if moved and target in self.functions and target is not None else 0
 
     def callees(self, instruction: Instruction) -> Callees:
-        raise NotImplementedError
+        callees = self._named.resolve(instruction)
+        if callees is None:
+            return self._by_pointer.get(instruction.address, BOUNDARY)
+        if callees.slot is not None and callees.functions and callees.functions[0] not in self.returning:
+            return callees._replace(returns=False)
+        return callees if callees.slot is None else self._by_resolver.get(callees.slot, callees)
 
     def calls(self, function: Function) -> list[tuple[Instruction, Callees]]:
         """Its calls and tail calls."""
-        raise NotImplementedError
+        return [(instruction, self.callees(instruction)) for instruction in call_instructions(function)]
+
+    def called_by(self, address: int) -> list[int]:
+        """The functions that it may call."""
+        return [target for _, callees in self.calls(self.functions[address]) for target in callees.functions]
+
+    def used_by(self, address: int) -> list[int]:
+        """The functions that it may call or takes the address of."""
+        taken = addresses_taken(self.image, self.functions[address])
+        return self.called_by(address) + [target for target in taken if target in self.functions]
 
     def reachable(self, roots: Iterable[int]) -> set[int]:
-        """The functions that `roots` may call or take the address of, and so on."""
-        raise NotImplementedError
+        """The functions that `roots` use, and so on."""
+        return set(postorder(roots, self.used_by))
 
-    def ssa(self, function: Function) -> Body:
-        """Builds it afresh, so `function` may be an edited one."""
-        raise NotImplementedError
+    def convention_at(self, call: Instruction) -> Convention:
+        return convention_of(self.callees(call), self.conventions)
+
+    def liveness(self, function: Function) -> Liveness:
+        """Solved; `within(label, library.convention_at)` gives what is live at each instruction."""
+        liveness = Liveness(function)
+        liveness.solve(self.conventions[function.address], self.convention_at)
+        return liveness
+
+    def ssa(self, function: Function, watch: bool = False) -> Body:
+        """Builds it afresh, so `function` may be an edited one. With `watch`, fills `Body.held`."""
+        body = build_registers(function, self.conventions[function.address], self.convention_at, watch)
+        add_slots(body)
+        return body
 
     def edited(self, functions: Iterable[Function]) -> "Library":
         """This library with some functions replaced or added, for analysis after a rewriting pass."""
-        raise NotImplementedError
+        changed = {function.address: function for function in functions}
+        library = replace(self, functions=self.functions | changed)
+        library.returning = self.returning | (changed.keys() - self.functions.keys())
+        library.conventions = infer_conventions(library.functions, self.entries, library.returning, library.callees)
+        return library
+
+    def _resolve_pointers(self, jobs: int) -> None:
+        def read(function: Function) -> PointerUses:
+            indirect = {call.address for call in call_instructions(function) if self._named.resolve(call) is None}
+            return pointer_uses(self.ssa(function), indirect)
+
+        involved = [function for function in self.functions.values() if self._handles_pointers(function)]
+        uses = dict(zip((function.address for function in involved), parallel_map(read, involved, jobs), strict=True))
+        points_to = PointsTo(self.image, uses)
+        pointers = [(address, pointer) for use in uses.values() for address, pointer in use.calls.items()]
+        shared: dict[int, set[int | str | None]] = {}
+        for address, pointer in pointers:
+            shared.setdefault(address, set()).update(points_to.values(pointer))
+        self._by_pointer = {address: as_callees(values, self.functions) for address, values in shared.items()}
+        for place, relocation in self.image.relocations.items():
+            if relocation.binding is Binding.RESOLVER and relocation.is_slot:
+                self._by_resolver[place] = as_callees(points_to.contents(place), self.functions)._replace(slot=place)
+
+    def _handles_pointers(self, function: Function) -> bool:
+        """Whether it names anything that could be, or hold, a pointer to a function."""
+        for instruction in function.instructions():
+            target = instruction.reference
+            if target is not None and shape(instruction.code).decoded.is_ip_rel_memory_operand:
+                segment = self.image.segment_at(target)
+                if (segment and segment.writable) or target in self.functions:
+                    return True
+        return False
 
 
 def lift(image: Image, jobs: int = 1) -> Library:
-    raise NotImplementedError
+    found = discover(image)
+    library = Library(image, found.functions, found.entries, {}, found.unwind, found.returning, found.named)
+    library.conventions = infer_conventions(found.functions, found.entries, found.returning, library.callees)
+    library._resolve_pointers(jobs)
+    return library

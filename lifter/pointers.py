@@ -1,0 +1,239 @@
+"""Resolves calls through function pointers, library-wide.
+
+A pointer-sized cell in the library's data holds what the loader put there and whatever code stores to it. That list is
+complete only while the cell's address stays in hands we can see. Once an address is exported, passed to a call, or
+stored anywhere but in such a cell, its object has escaped, and a call through it is a boundary. Objects are taken to
+run from one address that is taken to the next.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lifter import registers
+from lifter.calls import Callees
+from lifter.elf import Binding, Image
+from lifter.ir import Body, Kind, Op, signed, source_of
+from lifter.solver import settle
+from lifter.tables import alternatives, unmasked
+
+
+class Loaded(NamedTuple):
+    pointer: "Pointer"
+
+
+class Moved(NamedTuple):
+    """By `distance` bytes, or else to anywhere in the same object."""
+
+    pointer: "Pointer"
+    distance: int | None
+
+
+class Returned(NamedTuple):
+    """By an IFUNC resolver."""
+
+    function: int
+
+
+type Pointer = frozenset[int | Loaded | Moved | Returned | None]
+"""Alternatives. A number is an address in the library, and None is any pointer from elsewhere."""
+
+type Values = set[int | str | None]
+"""As `Pointer`, worked out. A string names an import."""
+
+_FOREIGN: Pointer = frozenset({None})
+_DEEPEST = 8
+_LOOKS_ONLY = {Kind.PHI, Kind.SELECT, Kind.FLAGS, Kind.RESTORED, Kind.RESULT, Kind.LOAD, Kind.LOAD_RANGE, Kind.ADD}
+
+
+@dataclass(slots=True)
+class PointerUses:
+    """What one function does with pointers into the library."""
+
+    stores: list[tuple[Pointer, Pointer, int]] = field(default_factory=list)
+    """Address, value and size."""
+    escapes: set[Pointer] = field(default_factory=set)
+    calls: dict[int, Pointer] = field(default_factory=dict)
+    returned: set[Pointer] = field(default_factory=set)
+    taken: set[int] = field(default_factory=set)
+
+
+def pointer_uses(body: Body, indirect_calls: set[int]) -> PointerUses:
+    return _Reader(body).read(indirect_calls)
+
+
+class _Reader:
+    def __init__(self, body: Body) -> None:
+        self.body = body
+        self.pointers: dict[Op, Pointer] = {}
+        self.ours = self._derived_from_addresses()
+
+    def _derived_from_addresses(self) -> set[Op]:
+        users: dict[Op, list[Op]] = defaultdict(list)
+        for op in self.body.ops():
+            if op.bits == 64 and op.kind in _LOOKS_ONLY and op.kind is not Kind.FLAGS:
+                for arg in op.args:
+                    users[arg].append(op)
+        stack = [leaf for leaf in self.body.leaves if leaf.kind is Kind.ADDRESS]
+        derived = set(stack)
+        while stack:
+            new = set(users[stack.pop()]) - derived
+            derived |= new
+            stack += new
+        return derived
+
+    def read(self, indirect_calls: set[int]) -> PointerUses:
+        uses = PointerUses()
+        for op in self.body.ops():
+            handed_out = op.args
+            if op.kind is Kind.CALL:
+                if op.address in indirect_calls and not op.detail.unwinds:
+                    uses.calls[op.address] = self.pointer(op.args[0])
+                handed_out = list(self._arguments(op))
+            elif op.kind is Kind.RETURN:
+                handed_out = [
+                    arg for location, arg in zip(op.detail, op.args, strict=True) if location == registers.RAX
+                ]
+                uses.returned.update(map(self.pointer, handed_out))
+            elif op.kind is Kind.STORE and op.args[0] in self.ours:
+                uses.stores.append((self.pointer(op.args[0]), self.pointer(op.args[1]), op.bits // 8))
+                continue
+            elif op.kind in _LOOKS_ONLY or op.kind is Kind.OR and unmasked(op) is not op:
+                continue
+            uses.escapes.update(self.pointer(arg) for arg in handed_out if arg in self.ours)
+        direct = {op.args[0] for op in self.body.ops() if op.kind in (Kind.LOAD, Kind.STORE, Kind.CALL)}
+        uses.taken = {leaf.detail for leaf in self.body.leaves if leaf.kind is Kind.ADDRESS and leaf not in direct}
+        return uses
+
+    def _arguments(self, call: Op) -> Iterator[Op]:
+        """A register that only served to find the target is no argument."""
+        target = source_of(call.args[0])
+        table = target.args[0] if target.kind is Kind.LOAD else target
+        table = table.args[0] if table.kind is Kind.ADD else table
+        for location, arg in zip(call.detail.registers, call.args[1:], strict=False):
+            if location in registers.ARGUMENTS and (arg is not table or location == registers.RDI):
+                yield arg
+
+    def pointer(self, op: Op, depth: int = 0) -> Pointer:
+        if op not in self.pointers:
+            self.pointers[op] = _FOREIGN  # what a cycle finds
+            if depth < _DEEPEST:
+                self.pointers[op] = frozenset(atom for value in _choices(op) for atom in self._atoms(value, depth + 1))
+        return self.pointers[op]
+
+    def _atoms(self, op: Op, depth: int) -> Iterable[int | Loaded | Moved | None]:
+        if op.kind is Kind.CONST:
+            return ()
+        if op.kind is Kind.ADDRESS:
+            return (op.detail,)
+        if op in self.ours and op.kind is Kind.LOAD:
+            return (Loaded(self.pointer(op.args[0], depth)),)
+        if op in self.ours and op.kind is Kind.ADD:
+            if op.args[1].kind is Kind.CONST and source_of(op.args[0]).kind is not Kind.PHI:
+                return (Moved(self.pointer(op.args[0], depth), signed(op.args[1].detail)),)
+            return (None, *(Moved(self.pointer(arg, depth), None) for arg in op.args if arg in self.ours))
+        return (None,)
+
+
+def _choices(op: Op) -> list[Op]:
+    return [value for choice in alternatives(unmasked(op)) for value in alternatives(unmasked(choice))]
+
+
+class PointsTo:
+    def __init__(self, image: Image, uses: dict[int, PointerUses]) -> None:
+        self.image, self.uses = image, uses
+        targets = {relocation.target for relocation in image.relocations.values() if relocation.target is not None}
+        edges = {edge for segment in image.segments for edge in (segment.address, segment.address + segment.size)}
+        self.starts = sorted(targets.union(edges, *(use.taken for use in uses.values())))
+        self.places = sorted(image.relocations)
+        self.stored: dict[int, Values] = defaultdict(set)
+        self.escaped: set[int] = set()
+        self.changed = False
+        for symbol in image.objects:
+            first, last = self._object(symbol.address), self._object(symbol.address + max(symbol.size, 1) - 1)
+            self._escape(set(self.starts[first : last + 1]))
+        settle([self], self._round)
+
+    def _round(self, _: "PointsTo") -> list["PointsTo"]:
+        self.changed = False
+        for use in self.uses.values():
+            for pointer in use.escapes:
+                self._escape(self.values(pointer))
+            for address, value, size in use.stores:
+                self._store(self.values(address), self.values(value) if size == 8 else {None}, size)
+        for cell, values in list(self.stored.items()):
+            if self._object(cell) in self.escaped:
+                self._escape(values)
+        return [self] if self.changed else []
+
+    def _object(self, address: int) -> int:
+        return bisect_right(self.starts, address) - 1
+
+    def _cells(self, index: int) -> list[int]:
+        """The relocated words of an object."""
+        if not 0 <= index < len(self.starts) - 1:
+            return []
+        return self.places[
+            bisect_right(self.places, self.starts[index] - 1) : bisect_right(self.places, self.starts[index + 1] - 1)
+        ]
+
+    def _escape(self, values: Values) -> None:
+        stack = [value for value in values if isinstance(value, int)]
+        while stack:
+            index = self._object(stack.pop())
+            if index not in self.escaped:
+                self.escaped.add(index)
+                self.changed = True
+                relocations = (self.image.relocations[cell] for cell in self._cells(index))
+                stack += (entry.target for entry in relocations if entry.target is not None and not entry.is_slot)
+
+    def _store(self, addresses: Values, values: Values, size: int) -> None:
+        for address in addresses:
+            if not isinstance(address, int):
+                self._escape(values)
+                self._escape(addresses)
+                continue
+            for cell in range(address & -8, address + size, 8):
+                more = values if cell == address else {None}
+                self.changed |= not more <= self.stored[cell]
+                self.stored[cell] |= more
+
+    def values(self, pointer: Pointer) -> Values:
+        found: Values = set()
+        for atom in pointer:
+            if isinstance(atom, Loaded):
+                for address in self.values(atom.pointer):
+                    found |= self.contents(address) if isinstance(address, int) else {None}
+            elif isinstance(atom, Moved):
+                for address in self.values(atom.pointer):
+                    if not isinstance(address, int):
+                        found.add(None)
+                    elif atom.distance is None:
+                        found.update((address, *self._cells(self._object(address))))
+                    else:
+                        found.add(address + atom.distance)
+            elif isinstance(atom, Returned):
+                returned = self.uses[atom.function].returned if atom.function in self.uses else ()
+                found = found.union(*map(self.values, returned)) if returned else found | {None}
+            else:
+                found.add(atom)
+        return found
+
+    def contents(self, cell: int) -> Values:
+        relocation = self.image.relocations.get(cell)
+        found: Values = set()
+        if relocation is not None and relocation.binding is Binding.RESOLVER and relocation.target is not None:
+            found = self.values(frozenset({Returned(relocation.target)}))
+        elif relocation is not None:
+            found = {relocation.symbol if relocation.target is None else relocation.target}
+        if not (self.image.is_read_only(cell, 8) or (relocation and relocation.is_slot)):
+            found |= self.stored.get(cell, set()) | ({None} if self._object(cell) in self.escaped else set())
+        return found
+
+
+def as_callees(values: Values, functions: Container[int]) -> Callees:
+    own = sorted(value for value in values if isinstance(value, int) and value in functions)
+    imports = sorted(value for value in values if isinstance(value, str))
+    return Callees(tuple(own), tuple(imports), boundary=len(own) + len(imports) < len(values) or not values)

@@ -1,0 +1,185 @@
+"""Tells what an indirect jump is: a jump through a table, a tail call, or beyond us."""
+
+import struct
+from collections.abc import Callable, Iterator
+from itertools import count
+
+from lifter.decode import decode
+from lifter.elf import Image
+from lifter.ir import Body, Condition, FlagRule, Kind, Node, Op, signed, source_of
+from lifter.listing import JumpTable
+from lifter.unwind import UnwindTables
+
+_LONGEST = 1 << 14
+
+
+def alternatives(op: Op) -> list[Op]:
+    """The values that `op` is one of, looking through copies, phis and conditional moves."""
+    seen: dict[Op, None] = {}
+    stack = [op]
+    while stack:
+        if (op := source_of(stack.pop())) not in seen:
+            seen[op] = None
+            stack += op.args if op.kind is Kind.PHI else op.args[1:] if op.kind is Kind.SELECT else ()
+    return [op for op in seen if op.kind not in (Kind.PHI, Kind.SELECT)]
+
+
+def unmasked(op: Op) -> Op:
+    """Looks through the `or` that Spectre masking applies, whose second operand is zero on the right path."""
+    op = source_of(op)
+    while op.kind is Kind.OR and all(
+        value.kind is Kind.CONST and signed(value.detail) in (0, -1) for value in alternatives(op.args[1])
+    ):
+        op = source_of(op.args[0])
+    return op
+
+
+def _address(op: Op) -> int | None:
+    values = {unmasked(value) for value in alternatives(unmasked(op))}
+    only = values.pop()
+    return only.detail if not values and only.kind is Kind.ADDRESS else None
+
+
+def _split(op: Op) -> tuple[int, Op] | None:
+    """`op` as a fixed address plus another value."""
+    op = unmasked(op)
+    if op.kind is Kind.ADD:
+        for base, other in (op.args, op.args[::-1]):
+            if (address := _address(base)) is not None:
+                return address, unmasked(other)
+    return None
+
+
+class TableReader:
+    def __init__(self, image: Image, unwind: UnwindTables) -> None:
+        self.image, self.unwind = image, unwind
+        self._starts: dict[int, frozenset[int]] = {}
+        self._referenced: set[int] | None = None
+
+    def read(self, body: Body, node: Node, jump: Op) -> JumpTable | None:
+        """`jump` is the CALL or SWITCH that ends `node`."""
+        tables = {self._one(body, node, jump, target) for target in alternatives(unmasked(jump.args[0]))}
+        return tables.pop() if len(tables) == 1 else None
+
+    def _one(self, body: Body, node: Node, jump: Op, target: Op) -> JumpTable | None:
+        if target.kind is Kind.LOAD and (indexed := _split(target.args[0])):
+            address, relative = indexed[0], False
+        elif (summed := _split(target)) and (load := _offset_load(summed[1])) and (indexed := _split(load.args[0])):
+            address, relative = summed[0], True
+            if indexed[0] != address:
+                return None
+        else:
+            return None
+        length = _guarded_length(body, node, indexed[1], 4 if relative else 8)
+        targets = tuple(self._entries(body, jump.address, address, relative, length))
+        if not targets or not self.image.is_read_only(address, len(targets) * (4 if relative else 8)):
+            return None
+        bases = tuple(i.address for i in body.function.instructions() if i.reference == address)
+        return JumpTable(jump.address, address, targets, relative, bases)
+
+    def _entries(self, body: Body, jump: int, table: int, relative: bool, length: int | None) -> Iterator[int]:
+        own = self.unwind.covering(jump)
+        others = {instruction.reference for instruction in body.function.instructions()} - {table}
+        for index in range(length) if length else count():
+            place = table + index * (4 if relative else 8)
+            target = self._relative_entry(table, place) if relative else self._label_entry(place)
+            if target is None or not self.image.is_code(target) or index > _LONGEST or (not length and place in others):
+                return
+            home = self.unwind.covering(target)
+            if own and target == own.end and (home is None or not length):
+                yield target  # clang sends impossible cases to the end of the function
+            elif length:
+                yield target
+            elif home is None:
+                if own or abs(target - jump) > _LONGEST:
+                    return
+                yield target
+            elif target in self._instruction_starts(target) and (
+                home is own or not index or place not in self._all_referenced()
+            ):
+                yield target
+            else:
+                return
+
+    def _relative_entry(self, table: int, place: int) -> int | None:
+        word = self.image.read(place, 4)
+        return table + struct.unpack("<i", word)[0] if len(word) == 4 else None
+
+    def _label_entry(self, place: int) -> int | None:
+        """An entry of a computed goto's table. One that starts a function makes it a table of functions instead."""
+        relocation = self.image.relocations.get(place)
+        if relocation is None or relocation.target is None or relocation.symbol:
+            return None
+        home = self.unwind.covering(relocation.target)
+        return relocation.target if home and (home.start != relocation.target or not home.starts_as_called) else None
+
+    def _instruction_starts(self, address: int) -> frozenset[int]:
+        fde = self.unwind.covering(address)
+        assert fde is not None
+        if fde.start not in self._starts:
+            code = self.image.read(fde.start, fde.end - fde.start)
+            self._starts[fde.start] = frozenset(instruction.address for instruction in decode(code, fde.start))
+        return self._starts[fde.start]
+
+    def _all_referenced(self) -> set[int]:
+        if self._referenced is None:
+            code = (decode(self.image.read(fde.start, fde.end - fde.start), fde.start) for fde in self.unwind.fdes)
+            self._referenced = {i.reference for instructions in code for i in instructions if i.reference is not None}
+        return self._referenced
+
+
+def _offset_load(op: Op) -> Op | None:
+    if op.kind is not Kind.EXTEND or op.detail != 32:
+        return None
+    load = unmasked(op.args[0])
+    return load if load.kind is Kind.LOAD and load.bits == 32 else None
+
+
+def _core(op: Op) -> Op:
+    while (op := unmasked(op)).kind in (Kind.LOW, Kind.EXTEND, Kind.INSERT) or (
+        op.kind is Kind.LOAD and len(op.args) == 2
+    ):
+        op = op.args[-1]
+    return op
+
+
+def _same(one: Op, other: Op) -> bool:
+    """gcc may compare a value in memory and then load it."""
+    one, other = _core(one), _core(other)
+    if one is other:
+        return True
+    alike = one.kind is other.kind and one.kind in (Kind.LOAD, Kind.ADD) and one.bits == other.bits
+    return alike and all(map(_same, one.args, other.args))
+
+
+def _guarded_length(body: Body, node: Node, offset: Op, entry_size: int) -> int | None:
+    """How many entries the bounds check before the jump lets through."""
+    if offset.kind is not Kind.SHL or offset.args[1].detail != entry_size.bit_length() - 1:
+        return None
+    index = offset.args[0]
+    limits: dict[Condition, Callable[[int], int]] = {Condition.BE: lambda n: n + 1, Condition.B: lambda n: n}
+    for _ in range(4):
+        if len(node.predecessors) != 1:
+            break
+        node, after = node.predecessors[0], node
+        test = node.ops[-1].args[0] if node.ops and node.ops[-1].kind is Kind.BRANCH else None
+        if test is None or test.kind is not Kind.CONDITION:
+            continue
+        holds, flags = test.detail if after is node.successors[0] else test.detail.negated, test.args[0]
+        if (
+            holds in limits
+            and flags.detail is FlagRule.SUB
+            and flags.args[1].kind is Kind.CONST
+            and _same(flags.args[0], index)
+        ):
+            return limits[holds](flags.args[1].detail)
+    return None
+
+
+def is_tail_call(body: Body, jump: Op) -> bool:
+    """The stack is as the caller left it, and the target is a pointer that was handed over, not computed."""
+    place = body.frame.get(jump.args[1])
+    if place is not None and place.anchor is body.stack_pointer and place.offset:
+        return False
+    handed_over = (Kind.LOAD, Kind.ENTRY, Kind.RESULT, Kind.ADDRESS, Kind.CONST, Kind.SHUFFLE, Kind.LOW)
+    return all(unmasked(target).kind in handed_over for target in alternatives(unmasked(jump.args[0])))
