@@ -47,6 +47,10 @@ class FunctionPolicy:
     """Policy functions that ran first, in any order and any number of times, on the arguments of the same name."""
     scratch: tuple[str, ...] = ()
     """Output buffers that concurrent isolation works on in protected memory."""
+    private_heap: bool = False
+    """The application never touches or frees what the library allocates during this call, so isolation protects it."""
+    result_registers: tuple[str, ...] | None = None
+    """The only scratch registers that isolation leaves uncleared. None has them worked out from the code."""
     loop_bound: int | None = None
     """The most iterations of any loop with a secret trip count, in this function or one that it calls."""
 

@@ -118,8 +118,8 @@ static void *reallocate(void *old, size_t size, bool private)
         return NULL;
     }
     bool was_open = set_key(true);
-    void *memory = protected_malloc(size);
-    if (memory && old) {
+    void *memory = is_on_heap(old) && heap_grow(old, size) ? old : protected_malloc(size);
+    if (memory && old && memory != old) {
         size_t kept = is_on_heap(old) ? heap_size(old) : malloc_usable_size(old);
         copy(memory, old, kept < size ? kept : size);
         stanch_private_free(old);

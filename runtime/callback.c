@@ -58,9 +58,11 @@ void depart(struct call *call, struct away *away, char *stack_arguments)
 {
     wipe(&away->registers, sizeof away->registers);
     copy(away->registers.arguments, call->registers.arguments, 8 * call->site.integers);
-    copy(away->registers.vectors, call->registers.vectors, 16 * call->site.vectors);
+    for (size_t index = 0; index < 8; index++)
+        if (call->site.vectors >> index & 1)
+            copy(&away->registers.vectors[2 * index], &call->registers.vectors[2 * index], 16);
     copy(stack_arguments, call->stack_arguments, call->site.stack_bytes);
-    away->registers.rax = call->site.vectors;
+    away->registers.rax = 8; /* tells a variadic callee that any of them may be an argument */
     away->target = call->target;
     away->visit = call->visit;
     away->was_lending = thread.lending;

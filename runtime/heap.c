@@ -112,6 +112,17 @@ size_t heap_size(const void *memory)
     return header->size;
 }
 
+/* Succeeds if the block has the room. */
+bool heap_grow(void *memory, size_t size)
+{
+    struct header *header = (struct header *)memory - 1;
+    size_t old = heap_size(memory), room = header->block + ((size_t)1 << header->order) - (char *)memory;
+    if (size < old || size >= room)
+        return false;
+    header->size = size;
+    return true;
+}
+
 void heap_free(void *memory)
 {
     size_t size = heap_size(memory);

@@ -42,7 +42,7 @@ struct gate {
 struct site {
     uint8_t integers; /* how many argument registers the callee gets */
     uint8_t certain;  /* how many of them surely are arguments */
-    uint8_t vectors;
+    uint8_t vectors;  /* a bit for each vector register that it gets */
     uint8_t trusted;  /* the callee is the C library, and keeps the key */
     uint32_t stack_bytes;
 };
@@ -129,6 +129,7 @@ void set_signal_mask(signal_mask mask);
 /* heap.c */
 void start_heap(void);
 void *heap_allocate(size_t size, size_t alignment);
+bool heap_grow(void *memory, size_t size);
 void heap_free(void *memory);
 size_t heap_size(const void *memory);
 bool is_on_heap(const void *memory);

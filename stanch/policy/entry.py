@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from lifter.errors import BadInput
 
-_TYPE_NAMES = {dict: "a table", list: "a list", str: "a string", int: "a whole number"}
+_TYPE_NAMES = {dict: "a table", list: "a list", str: "a string", int: "a whole number", bool: "true or false"}
 _FEW = 12
 
 
@@ -73,8 +73,13 @@ class Entry:
             self.fail(f"must be at least {least}" if number < least else f"must be at most {most}")
         return number
 
+    def flag(self) -> bool:
+        flag: bool = self._as(bool)
+        return flag
+
     def _as(self, wanted: type) -> Any:
         if type(self.value) is not wanted:  # isinstance would take `true` for a number
-            found = _TYPE_NAMES.get(type(self.value)) or str(self.value).lower()
+            named = None if isinstance(self.value, bool) else _TYPE_NAMES.get(type(self.value))
+            found = named or str(self.value).lower()
             self.fail(f"must be {_TYPE_NAMES[wanted]}, not {found}")
         return self.value

@@ -14,7 +14,9 @@ VERSION = 1
 FILE_LIMIT = 4 << 20
 MOST_ARGUMENTS = 64
 _LARGEST = 1 << 47
-_FUNCTION_KEYS = ("args", "secret", "public", "declassify", "size", "values", "after", "scratch", "loop_bound")
+_FUNCTION_KEYS = ("args", "secret", "public", "declassify", "size", "values", "after", "loop_bound")
+_ISOLATION_KEYS = ("scratch", "private_heap", "result_registers")
+_RESULT_REGISTERS = ("rax", "rdx", "xmm0", "xmm1", "ymm0")
 _ACCEPTABLE = (LeakKind.SECRET_BRANCH, LeakKind.SECRET_ADDRESS, LeakKind.SECRET_LATENCY)
 _NUMBER = r"\s*(0x[0-9a-fA-F]{1,16}|[0-9]{1,19})\s*"
 _PLACE = re.compile(rf"(\*?)\s*(\w+)\s*(?:\[{_NUMBER}:{_NUMBER}\])?")
@@ -65,7 +67,7 @@ def _parse_toml(data: bytes) -> object:
 
 
 def _function(name: str, entry: Entry, functions: Collection[str]) -> FunctionPolicy:
-    keys = entry.table(_FUNCTION_KEYS)
+    keys = entry.table((*_FUNCTION_KEYS, *_ISOLATION_KEYS))
     args = _arguments(entry.required("args", "list the function's arguments in order"))
 
     def listed(key: str) -> list[Entry]:
@@ -87,6 +89,12 @@ def _function(name: str, entry: Entry, functions: Collection[str]) -> FunctionPo
         values={argument: item.number(-1 << 63, (1 << 64) - 1) for argument, item in by_argument("values").items()},
         after=tuple(item.one_of(functions, "a function of this policy") for item in listed("after")),
         scratch=tuple(item.one_of(size, "an argument with a size") for item in listed("scratch")),
+        private_heap="private_heap" in keys and keys["private_heap"].flag(),
+        result_registers=tuple(
+            item.one_of(_RESULT_REGISTERS, "a result register") for item in listed("result_registers")
+        )
+        if "result_registers" in keys
+        else None,
         loop_bound=keys["loop_bound"].number(1, (1 << 31) - 1) if "loop_bound" in keys else None,
     )
 

@@ -1,0 +1,1 @@
+"""Gates and calls into the isolation runtime."""
