@@ -57,7 +57,7 @@ class Machine:
         self.memory = Memory(self.uc, program)
         self.asked_processor = False
         self.speculating = False
-        self.steps_left = 0
+        self.steps_left = self.blocks_run = 0
         self.path = 0
         """A hash of the blocks run so far."""
         self.horizon = NOWHERE
@@ -155,6 +155,7 @@ class Machine:
         self._block, self.path = block, hash((self.path, address))
         self.horizon = min(block.lacking, block.fence) if self.speculating else block.lacking
         self.steps_left -= block.steps
+        self.blocks_run += 1
         return None
 
     def _decode(self, address: int, size: int) -> Block:

@@ -5,6 +5,7 @@ No policy is needed, because memory that the right path never reads is taken to 
 
 from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from stanch.confirming.guesses import LARGE, POINTERS, SECRET, SMALL, ZEROS, Scout, filled, guess, samples
@@ -15,6 +16,9 @@ from stanch.confirming.scenarios import SECRETS, SETTINGS, Scenario
 from stanch.confirming.sites import Site, Watcher
 from stanch.confirming.wrong_paths import Exploration, explore
 from stanch.policy.signatures import Signature
+
+_BLOCKS_FOR_GUESSING = 10_000
+"""No new guess is begun after this much work on one export: a library may have hundreds."""
 
 
 class Target(NamedTuple):
@@ -35,7 +39,8 @@ def find_spectre_witnesses(program: Program, target: Target, sites: Collection[S
     for processor in Processor:
         machine = Machine(program, processor)
         watcher = Watcher(machine, sites, 1)
-        for pair in _pairs(program, processor, target):
+        # A misprediction inside the library says more than one in its caller, so those come first.
+        for pair in chain(_inside(machine, target), _from_the_caller(target)):
             pending = set(sites) - found.witnesses.keys()
             first = explore(machine, watcher, pair.first, pending, caller_errs=pair.caller_errs)
             found.obstacle = found.obstacle or first.obstacle
@@ -59,15 +64,20 @@ def _compare(processor: Processor, pair: _Pair, first: Exploration, second: Expl
             found.witnesses[moment[0]] = make_witness(processor, *runs, mispredicted=list(mispredicted))
 
 
-def _pairs(program: Program, processor: Processor, target: Target) -> Iterator[_Pair]:
-    """The most telling first: a misprediction inside the library says more than one in its caller."""
+def _inside(machine: Machine, target: Target) -> Iterator[_Pair]:
     if target.scenario:
         first, second = (target.scenario.inputs(SETTINGS[0], secret) for secret in SECRETS[:2])
         yield _Pair(filled(first, ZEROS, "other memory"), filled(first, SECRET, "other memory"))
         yield _Pair(first, second)
-    scout, make = Scout(program, processor), partial(guess, target.name, target.export, target.signature)
+    scout = Scout(machine.program, machine.processor)
     for numbers, fill in samples(target.signature):
-        yield _Pair(*scout.vary_unread_memory(make(numbers, fill)))
+        if machine.blocks_run > _BLOCKS_FOR_GUESSING:
+            return
+        yield _Pair(*scout.vary_unread_memory(guess(target.name, target.export, target.signature, numbers, fill)))
+
+
+def _from_the_caller(target: Target) -> Iterator[_Pair]:
+    make = partial(guess, target.name, target.export, target.signature)
     small = [SMALL] * len(target.signature)
     for numbers, fill in ((small, ZEROS), ([LARGE] * len(small), POINTERS)):
         inputs = make(numbers, fill)

@@ -15,9 +15,9 @@ WINDOW = 500
 RIGHT_PATH_STEPS = 200_000
 CALLER = "the caller"
 _NESTING = 2
-_DETOURS = 96
-_STEPS_A_SIGHT = 50
-"""Watching a site takes far longer than running it."""
+_DETOURS, _NESTED_DETOURS = 96, 32
+# Watching a site and saving memory take time too, so they count as steps.
+_STEPS_A_SIGHT, _SAVED_BYTES_A_STEP = 50, 1024
 
 type Moment = tuple[Site, int]
 """A site and the hash of the path to it. Two runs share a moment only if they ran the same instructions."""
@@ -67,8 +67,9 @@ class _Explorer:
     def wants_fork(self, fork: Fork) -> bool:
         """Each way of each branch once on the right path, so a loop is both left early and run too long."""
         nested = bool(self._mispredicted)
+        most = _NESTED_DETOURS if nested else _DETOURS
         tried = self._tried_inside if nested else self._tried
-        if fork in tried or len(self._mispredicted) >= _NESTING or self._detours[nested] >= _DETOURS:
+        if fork in tried or len(self._mispredicted) >= _NESTING or self._detours[nested] >= most:
             return False
         tried.add(fork)
         self._detours[nested] += 1
@@ -85,6 +86,7 @@ class _Explorer:
         snapshot, steps = machine.save(), machine.steps_left
         if not outer:
             self._tried_inside = set()
+            steps -= sum(len(data) for _, data in snapshot.memory.contents) // _SAVED_BYTES_A_STEP
         self._mispredicted, machine.speculating = (*outer, cause), True
         with suppress(Stopped):
             self.follow(address, steps if outer else WINDOW)
