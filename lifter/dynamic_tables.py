@@ -83,6 +83,8 @@ def _gnu_hashes(read: Read, address: int) -> dict[int, int]:
         raise _damaged("its hash table is malformed")
     last = max(buckets)
     if not last:
+        if read(address + 16, 8 * filter_words).strip(b"\0"):
+            raise _damaged("its hash table is empty, though its filter is not")
         return {}
     chains = read(start + 4 * bucket_count, 4 * SYMBOL_LIMIT)
     hashes = {}

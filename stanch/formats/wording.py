@@ -72,7 +72,7 @@ def coverage_lines(coverage: Coverage, options: ReportOptions) -> list[tuple[str
     elif options.timing == "off":
         timing = "not analysed"
     else:
-        timing = "not analysed: no policy says what is secret (start one with `stanch policy init`)"
+        timing = "not analysed: no policy says what is secret (see stanch policy init)"
     lines = [
         ("Scope", f"{coverage.exports_in_scope:,} of {exports}, {counted(coverage.functions, 'function')}"),
         ("Spectre", options.spectre if coverage.spectre == "analysed" else "not analysed"),

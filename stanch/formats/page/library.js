@@ -7,9 +7,9 @@ class Library {
     this.entryNames = file.listings.entry_names;
     this.entrySets = file.listings.entry_sets;
     this.findings = file.findings.map((row, index) => this.unpack(row, file.listings.finding_entries[index]));
-    // Confirmed leaks first, then those that need no speculation.
+    // Confirmed leaks first, then those that need no speculation, then those in functions with a name.
     const urgency = (finding) => (finding.confirmed ? 0 : 2) + (finding.kind.startsWith("secret-") ? 0 : 1);
-    this.findings.sort((a, b) => urgency(a) - urgency(b));
+    this.findings.sort((a, b) => urgency(a) - urgency(b) || a.name.startsWith("sub_") - b.name.startsWith("sub_"));
     this.kinds = [...new Set(this.findings.map((finding) => finding.kind))].sort();
   }
 
