@@ -15,7 +15,7 @@ from lifter.decode import Flow, locate, shape
 from lifter.graphs import postorder
 from lifter.ir import Convention
 from lifter.listing import Function, Instruction
-from lifter.liveness import ABI, Liveness
+from lifter.liveness import ABI, Liveness, tail_call
 from lifter.registers import RSP, Mask
 from lifter.solver import settle
 
@@ -43,6 +43,9 @@ def infer_conventions(
         for target in targets:
             callers[target].add(address)
     order = postorder(sorted(functions), lambda address: sorted(called[address]))
+    tails = {address: [tail_call(block) for block in f.blocks.values()] for address, f in functions.items()}
+    # What a function owes its caller, the target of its tail call owes too.
+    keep_abi = set(postorder(entries, lambda at: (f for call in tails[at] if call for f in sites[at][call].functions)))
     local = {address: _local_facts(flow) for address, flow in flows.items()}
     found = {address: Convention(1 << RSP, 0, 0, 0, address in returning, False) for address in functions}
 
@@ -55,7 +58,7 @@ def infer_conventions(
             if callee.returns:
                 writes, restores = writes | callee.clobbers, restores | callee.restores
         touched = (writes | restores) & ~(1 << RSP)
-        kept = saved | (registers.CALLEE_SAVED if address in entries else 0)
+        kept = saved | (registers.CALLEE_SAVED if address in keep_abi else 0)
         clobbers = writes & touched & ~kept
         results = clobbers & registers.ABI_RESULTS if address in entries else 0
         old = found[address]

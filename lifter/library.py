@@ -32,6 +32,7 @@ class Library:
     unwind: UnwindTables
     returning: set[int]
     _named: NamedCalls
+    _follow_abi: frozenset[int]
     _by_pointer: dict[int, Callees] = field(default_factory=dict)
     _by_resolver: dict[int, Callees] = field(default_factory=dict)
     _names: dict[int, str] = field(default_factory=dict)
@@ -99,7 +100,7 @@ class Library:
         changed = {function.address: function for function in functions}
         library = replace(self, functions=self.functions | changed)
         library.returning = self.returning | (changed.keys() - self.functions.keys())
-        library.conventions = infer_conventions(library.functions, self.entries, library.returning, library.callees)
+        library.conventions = infer_conventions(library.functions, self._follow_abi, library.returning, library.callees)
         return library
 
     def _resolve_pointers(self, jobs: int) -> None:
@@ -115,6 +116,11 @@ class Library:
         for address, pointer in pointers:
             shared.setdefault(address, set()).update(points_to.values(pointer))
         self._by_pointer = {address: as_callees(values, self.functions) for address, values in shared.items()}
+        inner = {address for use in uses.values() for address in use.only_called}
+        inner -= {address for use in uses.values() for address in use.taken - use.only_called}
+        inner -= {relocation.target for relocation in self.image.relocations.values()}
+        inner -= {*self.image.initialisers, *(symbol.address for symbol in self.image.exports)}
+        self.entries -= inner
         for place, relocation in self.image.relocations.items():
             if relocation.binding is Binding.RESOLVER and relocation.is_slot:
                 self._by_resolver[place] = as_callees(points_to.contents(place), self.functions)._replace(slot=place)
@@ -132,7 +138,9 @@ class Library:
 
 def lift(image: Image, jobs: int = 1) -> Library:
     found = discover(image)
-    library = Library(image, found.functions, found.entries, {}, found.unwind, found.returning, found.named)
+    library = Library(
+        image, found.functions, found.entries, {}, found.unwind, found.returning, found.named, found.entries
+    )
     library.conventions = infer_conventions(found.functions, found.entries, found.returning, library.callees)
     library._resolve_pointers(jobs)
     return library

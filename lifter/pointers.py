@@ -15,7 +15,7 @@ from typing import NamedTuple
 from lifter import registers
 from lifter.calls import Callees
 from lifter.elf import Binding, Image
-from lifter.ir import Body, Kind, Op, signed, source_of
+from lifter.ir import Body, Condition, FlagRule, Kind, Op, signed, source_of
 from lifter.solver import settle
 from lifter.tables import alternatives, unmasked
 
@@ -37,7 +37,15 @@ class Returned(NamedTuple):
     function: int
 
 
-type Pointer = frozenset[int | Loaded | Moved | Returned | None]
+class Swapped(NamedTuple):
+    """A cmov that puts `new` in the place of `old`, as hardened calls do to reach an inner entry."""
+
+    pointer: "Pointer"
+    old: int
+    new: int
+
+
+type Pointer = frozenset[int | Loaded | Moved | Returned | Swapped | None]
 """Alternatives. A number is an address in the library, and None is any pointer from elsewhere."""
 
 type Values = set[int | str | None]
@@ -45,6 +53,7 @@ type Values = set[int | str | None]
 
 _FOREIGN: Pointer = frozenset({None})
 _DEEPEST = 8
+_EXACT_ROUNDS = 4
 _LOOKS_ONLY = {Kind.PHI, Kind.SELECT, Kind.FLAGS, Kind.RESTORED, Kind.RESULT, Kind.LOAD, Kind.LOAD_RANGE, Kind.ADD}
 
 
@@ -58,6 +67,8 @@ class PointerUses:
     calls: dict[int, Pointer] = field(default_factory=dict)
     returned: set[Pointer] = field(default_factory=set)
     taken: set[int] = field(default_factory=set)
+    only_called: set[int] = field(default_factory=set)
+    """Addresses that go nowhere but into the target of a call."""
 
 
 def pointer_uses(body: Body, indirect_calls: set[int]) -> PointerUses:
@@ -105,7 +116,20 @@ class _Reader:
             uses.escapes.update(self.pointer(arg) for arg in handed_out if arg in self.ours)
         direct = {op.args[0] for op in self.body.ops() if op.kind in (Kind.LOAD, Kind.STORE, Kind.CALL)}
         uses.taken = {leaf.detail for leaf in self.body.leaves if leaf.kind is Kind.ADDRESS and leaf not in direct}
+        uses.only_called = self._only_called()
         return uses
+
+    def _only_called(self) -> set[int]:
+        swaps = {op for op in self.ours if _swap(op)}
+        kept = [
+            arg
+            for op in (self.body.ops() if swaps else ())
+            if op not in swaps and op.kind is not Kind.FLAGS
+            for arg in op.args[op.kind is Kind.CALL :]
+        ]
+        if any(arg in swaps for arg in kept):
+            return set()
+        return {op.args[1].detail for op in swaps} - {arg.detail for arg in kept if arg.kind is Kind.ADDRESS}
 
     def _arguments(self, call: Op) -> Iterator[Op]:
         """A register that only served to find the target is no argument."""
@@ -117,6 +141,8 @@ class _Reader:
                 yield arg
 
     def pointer(self, op: Op, depth: int = 0) -> Pointer:
+        if op not in self.pointers and (swap := _swap(op)):
+            self.pointers[op] = frozenset({Swapped(self.pointer(op.args[2], depth), *swap)})
         if op not in self.pointers:
             self.pointers[op] = _FOREIGN  # what a cycle finds
             if depth < _DEEPEST:
@@ -137,6 +163,16 @@ class _Reader:
         return (None,)
 
 
+def _swap(op: Op) -> tuple[int, int] | None:
+    """(old, new), if `op` is `new if pointer == old else pointer`."""
+    if op.kind is not Kind.SELECT or op.bits != 64 or op.args[0].detail is not Condition.E:
+        return None
+    (flags,), new, pointer = op.args[0].args, op.args[1], op.args[2]
+    if flags.detail is not FlagRule.SUB or flags.bits != 64 or flags.args[0] is not pointer:
+        return None
+    return (flags.args[1].detail, new.detail) if flags.args[1].kind is new.kind is Kind.ADDRESS else None
+
+
 def _choices(op: Op) -> list[Op]:
     return [value for choice in alternatives(unmasked(op)) for value in alternatives(unmasked(choice))]
 
@@ -151,6 +187,7 @@ class PointsTo:
         self.stored: dict[int, Values] = defaultdict(set)
         self.escaped: set[int] = set()
         self.changed = False
+        self.rounds = 0
         for symbol in image.objects:
             first, last = self._object(symbol.address), self._object(symbol.address + max(symbol.size, 1) - 1)
             self._escape(set(self.starts[first : last + 1]))
@@ -158,6 +195,7 @@ class PointsTo:
 
     def _round(self, _: "PointsTo") -> list["PointsTo"]:
         self.changed = False
+        self.rounds += 1
         for use in self.uses.values():
             for pointer in use.escapes:
                 self._escape(self.values(pointer))
@@ -197,8 +235,15 @@ class PointsTo:
                 continue
             for cell in range(address & -8, address + size, 8):
                 more = values if cell == address else {None}
+                more = self._widened(more, self.stored[cell]) if self.rounds > _EXACT_ROUNDS else more
                 self.changed |= not more <= self.stored[cell]
                 self.stored[cell] |= more
+
+    def _widened(self, values: Values, known: Values) -> Values:
+        """A pointer that is stepped in place would take new values forever, so what it points into escapes."""
+        data: Values = {value for value in values - known if isinstance(value, int) and not self.image.is_code(value)}
+        self._escape(data)
+        return values - data | {None} if data else values
 
     def values(self, pointer: Pointer) -> Values:
         found: Values = set()
@@ -214,6 +259,9 @@ class PointsTo:
                         found.update((address, *self._cells(self._object(address))))
                     else:
                         found.add(address + atom.distance)
+            elif isinstance(atom, Swapped):
+                before = self.values(atom.pointer)
+                found |= before - {atom.old} | ({atom.new} if atom.old in before or None in before else set())
             elif isinstance(atom, Returned):
                 returned = self.uses[atom.function].returned if atom.function in self.uses else ()
                 found = found.union(*map(self.values, returned)) if returned else found | {None}

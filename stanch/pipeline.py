@@ -3,42 +3,88 @@
 from dataclasses import dataclass, field
 
 from analyses.findings import Leak
-from lifter.library import Library
+from analyses.spectre.check import check
+from analyses.spectre.program import Program, reduce_program
+from lifter.elf import load_image
+from lifter.library import Library, lift
+from rewriter.additions import Additions, Copy
+from rewriter.calls import callers_of
+from rewriter.link import link
+from rewriter.spectre import protect
 from stanch.options import Options, Progress
+from stanch.results import Analysis, Hardening
+from stanch.scope import start_analysis
+from stanch.selfcheck import compare
+
+__all__ = ["Analysis", "Hardening", "analyse", "harden"]
 
 
 @dataclass(slots=True)
-class Analysis:
+class _Run:
+    """What the passes share."""
+
+    options: Options
+    progress: Progress
+    analysis: Analysis
     library: Library
-    roots: set[int]
-    """The entry points that were asked for."""
-    scope: set[int]
-    """The functions they reach."""
-    leaks: list[Leak] = field(default_factory=list)
-    unknown: dict[int, str] = field(default_factory=dict)
-    assumptions: list[str] = field(default_factory=list)
-    exports_under_policy: int | None = None
-    """None if timing was not analysed."""
-
-
-@dataclass(slots=True)
-class Hardening:
-    before: Analysis
-    output: bytes
-    left_open: dict[Leak, str] = field(default_factory=dict)
-    """Those of `before.leaks` that the output still has, with the reason."""
-    unknown: dict[int, str] = field(default_factory=dict)
-    """Functions of the input whose counterpart in the output could not be checked."""
+    """With the edits made so far."""
+    program: Program | None = None
+    """The input's skeletons, kept from the check for the planner."""
+    copies: dict[int, Copy] = field(default_factory=dict)
+    additions: Additions = field(default_factory=Additions)
+    reasons: dict[Leak, str] = field(default_factory=dict)
+    """Why a pass left a leak open."""
     notes: list[str] = field(default_factory=list)
-    """Lines for the summary: what was inserted and what it costs."""
     warnings: list[str] = field(default_factory=list)
     companions: dict[str, bytes] = field(default_factory=dict)
-    """Files that belong beside the output, by name."""
 
 
 def analyse(data: bytes, options: Options, progress: Progress) -> Analysis:
-    raise NotImplementedError
+    return _check(data, options, progress).analysis
 
 
 def harden(data: bytes, options: Options, progress: Progress) -> Hardening:
-    raise NotImplementedError
+    run = _check(data, options, progress)
+    before = run.analysis
+    for repair in _REPAIRS:
+        repair(run)
+    progress("linking")
+    stubbed = {address for address, copy in run.copies.items() if copy.stub}
+    callers = callers_of(before.library, stubbed, before.scope)
+    linked = link(before.library, run.copies.values(), callers, run.additions)
+    run.program = None
+    unchanged = linked.output == data
+    after = before if unchanged else analyse(linked.output, options, lambda step: progress(f"output: {step}"))
+    hardening = compare(before, after, linked, run.reasons)
+    hardening.notes, hardening.warnings, hardening.companions = run.notes, run.warnings, run.companions
+    return hardening
+
+
+def _check(data: bytes, options: Options, progress: Progress) -> _Run:
+    progress("lifting")
+    library = lift(load_image(data), options.jobs)
+    run = _Run(options, progress, start_analysis(library, options.functions), library)
+    for checker in _CHECKS:
+        checker(run)
+    return run
+
+
+def _check_spectre(run: _Run) -> None:
+    if run.options.spectre == "sct":
+        run.progress("checking for Spectre leaks")
+        run.program = reduce_program(run.library, run.analysis.scope, run.options.jobs)
+        run.analysis.add(check(run.program))
+
+
+def _protect_from_spectre(run: _Run) -> None:
+    if run.program is not None:
+        run.progress("planning Spectre protection")
+        unedited = {address: found for address, found in run.program.skeletons.items() if address not in run.copies}
+        program = reduce_program(run.library, run.analysis.scope | run.copies.keys(), run.options.jobs, unedited)
+        copies, note = protect(program, run.options.spectre_repair, run.additions, run.options.jobs)
+        run.copies |= copies
+        run.notes.append(note)
+
+
+_CHECKS = (_check_spectre,)
+_REPAIRS = (_protect_from_spectre,)

@@ -1,0 +1,67 @@
+"""The functions in scope as skeletons, with what only their callers can tell about them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from analyses.spectre.facts import INPUTS, stack_word
+from analyses.spectre.flow import doubt_about
+from analyses.spectre.reduce import reduce
+from analyses.spectre.skeleton import CallSite, Skeleton
+from lifter import registers
+from lifter.graphs import postorder
+from lifter.library import Library
+from lifter.parallel import parallel_map
+from lifter.solver import settle
+
+_POINTERS = (*registers.members(registers.GENERAL & ~(1 << registers.RSP)), *range(stack_word(0), INPUTS))
+
+
+@dataclass(slots=True)
+class Program:
+    library: Library
+    skeletons: dict[int, Skeleton]
+    order: list[int]
+    """Callees first."""
+    callers: dict[int, set[int]]
+    untrusted: dict[int, int]
+    """For each function, a bit for each argument that some caller cannot vouch for as a pointer."""
+
+
+def reduce_program(
+    library: Library, scope: Iterable[int], jobs: int, known: dict[int, Skeleton] | None = None
+) -> Program:
+    """`known` are skeletons that need not be made again."""
+    skeletons = dict(known or {})
+    missing = sorted(set(scope) - skeletons.keys())
+    made = parallel_map(lambda address: reduce(library, library.ssa(library.functions[address])), missing, jobs)
+    skeletons = dict(sorted((skeletons | dict(zip(missing, made, strict=True))).items()))
+    callees = {address: sorted({callee for _, callee in _calls(skeleton)}) for address, skeleton in skeletons.items()}
+    callers: dict[int, set[int]] = {address: set() for address in skeletons}
+    for address, targets in callees.items():
+        for target in targets:
+            callers[target].add(address)
+    order = postorder(skeletons, callees.__getitem__)
+    return Program(library, skeletons, order, callers, _untrusted(skeletons, order[::-1]))
+
+
+def _calls(skeleton: Skeleton) -> Iterator[tuple[CallSite, int]]:
+    for segment in skeleton.segments:
+        if segment.call and segment.call.callees:
+            yield from ((segment.call, callee) for callee in segment.call.callees.functions)
+
+
+def _untrusted(skeletons: dict[int, Skeleton], order: list[int]) -> dict[int, int]:
+    untrusted = dict.fromkeys(order, 0)
+    used = {address: set(skeleton.inputs.values()).intersection(_POINTERS) for address, skeleton in skeletons.items()}
+
+    def visit(address: int) -> Iterator[int]:
+        for call, callee in _calls(skeletons[address]):
+            for pointer in used[callee]:
+                if not untrusted[callee] >> pointer & 1:
+                    doubt = doubt_about(call, pointer)
+                    if doubt is True or (doubt is not False and untrusted[address] >> doubt & 1):
+                        untrusted[callee] |= 1 << pointer
+                        yield callee
+
+    settle(order, visit)
+    return untrusted

@@ -1,0 +1,318 @@
+"""SSA to skeleton: the typing rules of "Typing High-Speed Cryptography against Spectre v1", figure 7.
+
+LOAD: whatever is loaded on a wrong path is transient. SAFE-LOAD: unless it comes from read-only data, from a variable
+at a fixed address, or from a spill slot that is written on every path; then it is as transient as what is there.
+STORE: a wrong-path store makes transient all that it can reach, as there is no telling what is secret. INIT: a fence
+ends every fact. SET and PROTECT: a masked value is transient only if its flag is blind. Addresses, branch conditions,
+indirect targets and the operands of variable-latency instructions are sinks.
+"""
+
+from collections.abc import Iterator
+
+from analyses.findings import LeakKind
+from analyses.frequency import frequencies
+from analyses.spectre.canary import is_canary, is_canary_check
+from analyses.spectre.facts import (
+    WILD_STORE,
+    WRONG_PATH,
+    BeforeBranch,
+    Blind,
+    Fact,
+    Global,
+    Input,
+    Origins,
+    StackSlot,
+    Untrusted,
+    stack_word,
+)
+from analyses.spectre.masking import find_masking
+from analyses.spectre.pointers import Pointers, input_of
+from analyses.spectre.regions import ANYWHERE, Base, Frame, Reach, Region, reach, written_through
+from analyses.spectre.skeleton import CallSite, Segment, Sink, Skeleton, Store
+from lifter.calls import ENDBR64
+from lifter.ir import START, Body, Kind, Node, Op, Slot, signed
+from lifter.library import Callees, Library
+from lifter.registers import CF, RSP
+
+_NOTHING: Origins = {}
+_STABLE = (Kind.CONST, Kind.ADDRESS, Kind.THREAD)
+_SINKS = {Kind.BRANCH: LeakKind.SPECTRE_BRANCH, Kind.SWITCH: LeakKind.SPECTRE_BRANCH}
+_SINKS[Kind.LATENCY] = LeakKind.SPECTRE_LATENCY
+_MEMORY = {Kind.LOAD, Kind.LOAD_RANGE, Kind.STORE, Kind.STORE_RANGE}
+_SPECIAL = {*_SINKS, *_MEMORY, Kind.FENCE, Kind.CALL, Kind.RESULT, Kind.RESTORED, Kind.RETURN}
+
+
+def reduce(library: Library, body: Body) -> Skeleton:
+    return _Reducer(library, body).run()
+
+
+class _Reducer:
+    def __init__(self, library: Library, body: Body) -> None:
+        self.library, self.body = library, body
+        self.instructions = {instruction.address: instruction for instruction in body.function.instructions()}
+        self.masking = find_masking(body, library.image)
+        self.pointers = Pointers(body, self.masking.masks, self._callees)
+        self.sizes: dict[StackSlot, int] = {}
+        self.frame = Frame(self.pointers.extents, self.sizes)
+        self.segments: list[Segment] = []
+        self.numbers: dict[Op, int] = {}
+        self.defined: dict[Op, tuple[Segment, Origins]] = {}
+        """For a value that is not a leaf, a phi or a call's result: where, and its origins there."""
+        self.local: dict[Op, Origins] = {}
+        self.blind: dict[Op, Origins] = {}
+        self.spills: dict[StackSlot, tuple[Origins, dict[Store, int]]] = {}
+        """Slots written in this segment, each with the wrong-path stores since."""
+        self.sinks: dict[tuple[Fact, ...], Sink] = {}
+
+    def run(self) -> Skeleton:
+        weights, edges = frequencies(self.body)
+        for op in self.body.ops():
+            if op.kind is Kind.LOAD and len(op.args) == 2:
+                self._slot(op.detail, op.bits // 8)
+            elif op.kind is Kind.CALL:
+                list(self._stack_arguments(op))
+        spans = {node: self._node(node, weights[node]) for node in self.body.nodes}
+        for node, (first, _) in spans.items():
+            segment = self.segments[first]
+            segment.predecessors = [(spans[before][1], edges[before, node]) for before in node.predecessors]
+            for phi in node.phis:
+                if type(phi.detail) is int:
+                    segment.phis[self._number(phi)] = [self._fact(arg) for arg in phi.args]
+                if phi in self.masking.flags:
+                    segment.phis[Blind(self._number(phi))] = [self._blind_fact(arg) for arg in phi.args]
+        inputs: dict[Fact, Input] = {}
+        for leaf in self.body.leaves:
+            if leaf.kind is Kind.ENTRY:
+                inputs[self._slot(leaf.detail, 8) if isinstance(leaf.detail, Slot) else self._number(leaf)] = input_of(
+                    leaf
+                )
+        function = self.body.function
+        return Skeleton(function.address, self.segments, inputs, self.frame, function.unknown or self.body.unknown)
+
+    def _node(self, node: Node, weight: float) -> tuple[int, int]:
+        """Appends its segments, and returns the indices of the first and the last."""
+        code = [] if node.label == START else self.body.function.blocks[node.label].instructions
+        addresses = [instruction.address for instruction in code if instruction.code != ENDBR64]
+        following = dict(zip(addresses, addresses[1:], strict=False))
+        first = len(self.segments)
+        unwinds = any(op.kind is Kind.CALL and op.detail.unwinds for op in node.ops[:2])
+        self._open(Segment(node.label, addresses[0] if addresses and not unwinds else None, weight, node.depth))
+        local, defined, masks = self.local, self.defined, self.masking.masks
+        for op in node.ops:
+            if op.kind not in _SPECIAL:
+                local[op] = origins = (
+                    self._masked(op) if op in masks or op in self.masking.updates else self._union(op.args)
+                )
+                defined[op] = self.segment, origins
+            elif op.kind is Kind.CALL:
+                self.segment.call = self._call(op)
+                self._close()
+                start = next(iter(addresses), None) if op.detail.unwinds else following.get(op.address)
+                self._open(Segment(node.label, start, weight, node.depth, [(len(self.segments) - 1, weight)]))
+            else:
+                self._special(node, op)
+        self._close()
+        return first, len(self.segments) - 1
+
+    def _open(self, segment: Segment) -> None:
+        self.segment = segment
+        self.segments.append(segment)
+        for table in (self.local, self.blind, self.spills, self.sinks):
+            table.clear()
+
+    def _close(self) -> None:
+        self.segment.changes |= {slot: self._content(slot) for slot in self.spills}
+        self.segment.changes |= {Blind(self._number(op)): origins for op, origins in self.blind.items()}
+        self.segment.sinks = list(self.sinks.values())
+
+    def _special(self, node: Node, op: Op) -> None:
+        kind, segment = op.kind, self.segment
+        if kind in _MEMORY:
+            self._sink(LeakKind.SPECTRE_ADDRESS, op, self._of(op.args[0]))
+            if kind is Kind.LOAD or kind is Kind.LOAD_RANGE:
+                self.local[op] = origins = _NOTHING if segment.fenced else self._load(op)
+                self.defined[op] = segment, origins
+            elif not segment.fenced:
+                self._store(op)
+        elif kind is Kind.FENCE:
+            segment.fenced = True
+            for table in (self.local, self.blind, self.spills, segment.stores):
+                table.clear()
+        elif kind is Kind.RETURN:
+            self._sink(LeakKind.SPECTRE_ADDRESS, op, self._of(op.args[0]))
+            segment.returns = {
+                location: self._of(arg) for location, arg in zip(op.detail[1:], op.args[1:], strict=True)
+            }
+        elif kind is Kind.RESULT or kind is Kind.RESTORED:
+            site = self.segments[-2].call
+            assert site is not None
+            site.results[self._number(op)] = op.detail
+        elif kind is not Kind.BRANCH or not is_canary_check(node):
+            self._sink(_SINKS[kind], op, self._union(op.args))
+            segment.branch = op.address if kind is Kind.BRANCH else None
+
+    def _number(self, op: Op) -> int:
+        return self.numbers.setdefault(op, len(self.numbers))
+
+    def _fact(self, op: Op) -> Fact | None:
+        """The fact by which later segments know a value, or None if it is never transient."""
+        if op.kind in _STABLE or op is self.body.stack_pointer:
+            return None
+        if op in self.defined:
+            segment, origins = self.defined[op]
+            if not origins or segment.fenced:
+                return None
+            segment.changes[self._number(op)] = origins
+        return self._number(op)
+
+    def _of(self, op: Op) -> Origins:
+        origins = self.local.get(op)
+        if origins is None:
+            fact = None if self.segment.fenced else self._fact(op)
+            origins = self.local[op] = _NOTHING if fact is None else {fact: 0}
+        return origins
+
+    def _union(self, ops: list[Op]) -> Origins:
+        union = _NOTHING
+        for op in ops:
+            origins = self._of(op)
+            if WRONG_PATH in origins:
+                return origins
+            if origins and origins is not union:
+                union = origins | union if union else origins
+        return union
+
+    def _blind_fact(self, op: Op) -> Fact:
+        return Blind(self._number(op)) if op in self.masking.flags or op in self.masking.masks else WRONG_PATH
+
+    def _blindness(self, op: Op) -> Origins:
+        return _NOTHING if self.segment.fenced else self.blind.get(op) or {self._blind_fact(op): 0}
+
+    def _masked(self, op: Op) -> Origins:
+        if self.segment.fenced:
+            return _NOTHING
+        if op in self.masking.masks:
+            self.blind[op] = self._blindness(op.args[1])
+            return self.blind[op]
+        self.blind[op] = {BeforeBranch(self._blind_fact(self.masking.updates[op])): 0}
+        return self._union(op.args)
+
+    def _guard(self, address: Op) -> Fact:
+        """An access through masked registers goes to the unmapped pages around address zero."""
+        if not self.masking.masks:
+            return WRONG_PATH
+        parts = {fact for part in _registers_of(address) for fact in self._blindness(part)}
+        return parts.pop() if len(parts) == 1 else WRONG_PATH
+
+    def _slot(self, place: Slot, size: int) -> StackSlot:
+        slot = StackSlot(self.pointers.anchors[place.anchor], place.offset)
+        self.sizes[slot] = max(size, self.sizes.get(slot, 0))
+        return slot
+
+    def _content(self, fact: Fact) -> Origins:
+        """Of a slot or a variable, now."""
+        if self.segment.fenced:
+            return _NOTHING
+        origins, stores = (
+            self.spills[fact] if type(fact) is StackSlot and fact in self.spills else ({fact: 0}, self.segment.stores)
+        )
+        for store, address in stores.items():
+            reached = reach(store.region, fact, self.frame, store.public)
+            if reached is not Reach.NEVER:
+                origins = origins | {
+                    store.guard if reached is Reach.ALWAYS else Untrusted(store.region.which, store.guard): address
+                }
+        return {WRONG_PATH: origins[WRONG_PATH]} if WRONG_PATH in origins else origins
+
+    def _load(self, op: Op) -> Origins:
+        address = op.args[0]
+        if op.kind is Kind.LOAD and len(op.args) == 2:
+            origins = self._content(self._slot(op.detail, op.bits // 8))
+        elif op.kind is Kind.LOAD and (fixed := _fixed_address(address)) is not None:
+            origins = self._variable(fixed, op.bits // 8)
+        else:
+            return _NOTHING if is_canary(op) else {self._guard(address): op.address}
+        return {fact: witness or op.address for fact, witness in origins.items()}
+
+    def _variable(self, address: int, size: int) -> Origins:
+        image = self.library.image
+        if image.is_read_only(address, size):
+            return _NOTHING
+        relocation = image.relocations.get(address)
+        if relocation and relocation.is_slot:
+            return self._content(WILD_STORE)  # the GOT lies below everything writable, out of reach of an overrun
+        origins = self._content(Global(address, size))
+        return origins | self._content(WILD_STORE) if size >= 8 else origins  # a constant can ruin a pointer too
+
+    def _store(self, op: Op) -> None:
+        if op.kind is Kind.STORE and op.detail:
+            slot = StackSlot(self.pointers.anchors[op.detail.anchor], op.detail.offset)
+            if slot in self.sizes:
+                self.spills[slot] = self._of(op.args[1]), {}
+        size = op.bits // 8 if op.kind is Kind.STORE else self.pointers.longest(op.args[2])
+        region = self.pointers.region(op.args[0]).moved(0, size)
+        if op.kind is Kind.STORE and op.detail:
+            if written_through(region, self.frame) is None:
+                return  # the slots that it overlaps have lost their value in the SSA form
+            self.segment.stores.setdefault(Store(region, WRONG_PATH, False), op.address)
+            return
+        store = Store(region, self._guard(op.args[0]), op.args[1].kind is Kind.CONST)
+        self.segment.stores.setdefault(store, op.address)
+        coarse = store._replace(region=region if region.base is Base.STACK else region._replace(low=0, high=0))
+        for _, since in self.spills.values():
+            since.setdefault(coarse, op.address)
+
+    def _sink(self, kind: LeakKind, op: Op, origins: Origins) -> None:
+        if origins:
+            key = (*origins, origins.get(WRONG_PATH, 0))
+            self.sinks.setdefault(key, Sink(origins, [])).sites.append((kind, op.address))
+
+    def _callees(self, call: Op) -> Callees | None:
+        return None if call.detail.unwinds else self.library.callees(self.instructions[call.address])
+
+    def _stack_arguments(self, call: Op) -> Iterator[tuple[Input, StackSlot, Op]]:
+        values = call.args[1 + len(call.detail.registers) :]
+        for word, value in zip(call.detail.stack_words, values, strict=True):
+            anchor, offset = self.body.frame[call.args[1]]
+            yield stack_word(word), self._slot(Slot(anchor, offset + 8 + 8 * word), 8), value
+
+    def _call(self, op: Op) -> CallSite:
+        callees = self._callees(op)
+        if callees is not None:
+            self._sink(LeakKind.SPECTRE_ADDRESS, op, self._of(op.args[1]))
+            target = self._of(op.args[0]) if callees.slot is None else self._variable(callees.slot, 8)
+            self._sink(LeakKind.SPECTRE_BRANCH, op, target)
+        values: dict[Input, Op] = dict(zip(op.detail.registers, op.args[1:], strict=False))
+        inputs = {location: self._of(value) for location, value in values.items() if location != RSP}
+        values = {location: value for location, value in values.items() if location < CF}
+        pushed = 0
+        for word, slot, value in self._stack_arguments(op):
+            inputs[word], values[word] = self._content(slot), value
+            pushed += word == stack_word(pushed) and (slot in self.spills or op.detail.tail)
+        regions: dict[Input, Region] = {}
+        if callees is not None and callees.functions:
+            regions = {at: found for at, value in values.items() if (found := self.pointers.region(value)) != ANYWHERE}
+        return CallSite(op.address, callees, inputs, regions, {}, pushed)
+
+
+def _fixed_address(op: Op) -> int | None:
+    if _is_sum(op) and op.args[1].kind is Kind.CONST and op.args[0].kind is Kind.ADDRESS:
+        return int(op.args[0].detail + signed(op.args[1].detail))
+    return op.detail if op.kind is Kind.ADDRESS else None
+
+
+def _registers_of(address: Op) -> list[Op]:
+    """The base and the index of a memory operand whose displacement is small."""
+    if _is_sum(address) and address.args[1].kind is Kind.CONST and abs(signed(address.args[1].detail)) < 4096:
+        address = address.args[0]
+    if not _is_sum(address):
+        return [address]
+    base, index = address.args
+    scaled = (
+        index.kind is Kind.SHL and index.bits == 64 and index.args[1].kind is Kind.CONST and index.args[1].detail <= 3
+    )
+    return [base, index.args[0] if scaled else index]
+
+
+def _is_sum(op: Op) -> bool:
+    return op.kind is Kind.ADD and op.bits == 64
