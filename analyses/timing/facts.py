@@ -54,7 +54,8 @@ class Target(NamedTuple):
     stride: int
     """A power of two."""
     in_bounds: bool
-    """All those accesses lie in one segment of the library, in the live frame, or within the object's known size."""
+    """All those accesses lie in one segment of the library, in the live frame, or within the object's known size,
+    whichever way the function's own secret branches go."""
 
 
 class Witness(NamedTuple):
@@ -64,6 +65,8 @@ class Witness(NamedTuple):
     trace: tuple[int, ...]
     entry_points: frozenset[int]
     """The policy functions from which it does."""
+    exports: frozenset[str] = frozenset()
+    """The innermost export on each chain of calls that leads there. A policy accepts leaks by these."""
 
 
 class Term(NamedTuple):
@@ -98,7 +101,7 @@ class FunctionFacts:
 
     reached: set[int] = field(default_factory=set)
     """Labels of the blocks that may run."""
-    accesses: dict[int, tuple[Access, ...]] = field(default_factory=dict)
+    accesses: Mapping[int, tuple[Access, ...]] = field(default_factory=dict)
     """Every load and store, public ones too. At a call: those that a libc summary stands for."""
     branches: set[int] = field(default_factory=set)
     """Conditional branches, jumps through tables and indirect calls that a secret may steer."""

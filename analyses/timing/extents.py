@@ -1,0 +1,70 @@
+"""How far an indexed access can reach.
+
+Ranges give a first answer and `analyses.timing.linear` a better one. A write is also taken to stop short of the field
+that its own index or length was read from: an array does not contain its own index.
+"""
+
+from analyses.timing.conditions import within
+from analyses.timing.facts import UNBOUNDED
+from analyses.timing.linear import Form, Prover, is_room, variable
+from analyses.timing.objects import targets
+from analyses.timing.program import FOLLOWS_OPERAND, is_reload
+from analyses.timing.registers import Registers
+from analyses.timing.values import UNKNOWN, Pointer, Value, sole_pointer, unsigned
+from lifter.graphs import postorder
+from lifter.ir import Kind, Op
+
+_COMPUTED = FOLLOWS_OPERAND | {Kind.PHI, Kind.SELECT, Kind.OR}
+_LARGEST_TABLE = 1 << 16
+
+
+def inputs_of(*ops: Op) -> list[Op]:
+    """They and all that they are computed from, as far back as loads and calls."""
+    return postorder(ops, lambda op: op.args[1:] if is_reload(op) else op.args if op.kind in _COMPUTED else ())
+
+
+def offset_form(prover: Prover, address: Op) -> Form | None:
+    only = sole_pointer(prover.registers[address])
+    form = only and prover.expand(address, 64).plus(variable(only.base), -1)
+    return form if form and not any(isinstance(unknown, int) for unknown in form.terms) else None
+
+
+def length_form(prover: Prover, length: Op) -> Form:
+    form = prover.expand(length, 64)
+    is_exact = prover.is_exact(form, length, 64, False) or is_room(form)
+    return form if is_exact else Form(unsigned(prover.registers[length])[1])
+
+
+def confine(prover: Prover, address: Op, length: Op, store: bool) -> tuple[Value, int]:
+    """The address with a sharper range, and an offset that the access stops short of."""
+    value, (least, most) = prover.registers[address], unsigned(prover.registers[length])
+    place, *others = targets(value)
+    if others or place.base == UNKNOWN or (value.secret and place.high - place.low < _LARGEST_TABLE):
+        return value, UNBOUNDED
+    low, end = place.low, place.high + most
+    if (form := offset_form(prover, address)) and (place.low < place.high or least < most):
+        low = max(low, prover.lower(form))
+        end = min(end, prover.upper(form.plus(length_form(prover, length))))
+    if store and not value.secret:
+        start = min(max(low, form.constant), place.high) if form else low
+        for field_start, field_end in _index_fields(prover.registers, place, address, length):
+            low, end = (low, min(end, field_start)) if field_start > start else (low, end)
+            low = max(low, field_end) if field_end <= start else low
+    return within(value, place, low, end - least) or value, end
+
+
+def _index_fields(registers: Registers, place: Pointer, *ops: Op) -> list[tuple[int, int]]:
+    loads = [op for op in inputs_of(*ops) if op.kind is Kind.LOAD and not is_reload(op) and op in registers.values]
+    fields = [(sole_pointer(registers[load.args[0]]), load.bits // 8) for load in loads]
+    return [(at.low, at.low + size) for at, size in fields if at and at.base == place.base and at.low == at.high]
+
+
+def spread(registers: Registers, address: Op, instruction: int) -> tuple[int, int] | None:
+    """The range of the secret terms in the sum that the instruction forms its address from."""
+    value = registers[address]
+    if not value.secret:
+        return 0, 0
+    if address.kind is Kind.ADD and address.address == instruction:
+        left, right = (spread(registers, arg, instruction) for arg in address.args)
+        return left and right and (left[0] + right[0], left[1] + right[1])
+    return None if value.pointers else (value.low, value.high)

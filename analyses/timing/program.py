@@ -1,0 +1,93 @@
+"""What is true of a function in every calling context, worked out once."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+
+from analyses.timing.arithmetic import BINARY
+from analyses.timing.conditions import Comparison, Test, comparison
+from analyses.timing.flow import Flow
+from analyses.timing.objects import MARGIN
+from analyses.timing.values import THREAD, Value, address_of, constant, library_address
+from lifter.ir import Body, FlagRule, Kind, Op, Slot
+from lifter.registers import ARGUMENTS, RSP, Location
+
+FOLLOWS_OPERAND = {Kind.ADD, Kind.SUB, Kind.AND, Kind.SHL, Kind.SHR, Kind.MUL, Kind.LOW, Kind.EXTEND}
+_CANARY = 0x28
+
+
+def is_canary(op: Op) -> bool:
+    if op.kind is not Kind.LOAD:
+        return False
+    parts = {(part.kind, part.detail) for part in op.args[0].args}
+    return op.args[0].kind is Kind.ADD and parts == {(Kind.THREAD, None), (Kind.CONST, _CANARY)}
+
+
+def is_reload(op: Op) -> bool:
+    """Of a spill that nothing can have overwritten, or of a register that a callee saved."""
+    return len(op.args) == 2 and (op.kind is Kind.LOAD or op.kind is Kind.RESTORED)
+
+
+class Program:
+    def __init__(self, body: Body) -> None:
+        self.body = body
+        self.flow = Flow(body)
+        self.instructions = {instruction.address: instruction for instruction in body.function.instructions()}
+        self.constants = {leaf: value for leaf in body.leaves if (value := _leaf_value(leaf))}
+        entries = [leaf for leaf in body.leaves if leaf.kind is Kind.ENTRY]
+        self.stack_arguments = [leaf for leaf in entries if isinstance(leaf.detail, Slot)]
+        self.registers: dict[Location, Op] = {
+            leaf.detail: leaf for leaf in entries if not isinstance(leaf.detail, Slot) and leaf.detail != RSP
+        }
+        self.anchors = {place.anchor for place in body.frame.values()} - {body.stack_pointer}
+        """Stack pointers that came from realigning or from `alloca`. Each starts an object of its own."""
+        self.frame_bias = MARGIN - min(place.offset for place in body.frame.values())
+        self.steps = {node: [(op, self._rule(op)) for op in node.ops] for node in body.nodes}
+        self._comparisons: dict[Test, Comparison | None] = {}
+
+    def argument(self, index: int) -> Op | None:
+        """An integer argument, if the function uses it."""
+        if index < len(ARGUMENTS):
+            return self.registers.get(ARGUMENTS[index])
+        offset = 8 * (index - len(ARGUMENTS) + 1)
+        return next((leaf for leaf in self.stack_arguments if leaf.detail.offset == offset), None)
+
+    def _rule(self, op: Op) -> Callable[[Value, Value, int], Value] | None:
+        """For plain arithmetic, which is most of the code."""
+        moves_stack = op in self.anchors or (op in self.body.frame and op.args[-1].kind is not Kind.CONST)
+        return None if moves_stack else BINARY.get(op.kind)
+
+    def comparison(self, test: Test) -> Comparison | None:
+        if test not in self._comparisons:
+            self._comparisons[test] = comparison(test, self.results)
+        return self._comparisons[test]
+
+    @cached_property
+    def results(self) -> dict[Op, Op]:
+        """For the flags of an addition or subtraction, the operation that gives its result."""
+        sums = {(op.address, op.kind.name): op for op in self.flow.home if op.kind in (Kind.ADD, Kind.SUB)}
+        flags = (op for op in self.flow.home if op.kind is Kind.FLAGS and op.detail in (FlagRule.ADD, FlagRule.SUB))
+        paired = ((op, sums.get((op.address, op.detail.name))) for op in flags)
+        return {op: result for op, result in paired if result and result.args == op.args and result.bits == op.bits}
+
+    @cached_property
+    def followers(self) -> dict[Op, list[Op]]:
+        """The users of each value that are worth working out again when a branch says more about it."""
+        found = defaultdict(list)
+        for op in self.flow.home:
+            if is_reload(op):
+                found[op.args[1]].append(op)
+            elif op.kind in FOLLOWS_OPERAND and op.args[0].kind is not Kind.CONST and op not in self.anchors:
+                found[op.args[0]].append(op)
+        return dict(found)
+
+
+def _leaf_value(leaf: Op) -> Value | None:
+    match leaf.kind:
+        case Kind.CONST:
+            return constant(leaf.detail)
+        case Kind.ADDRESS:
+            return library_address(leaf.detail)
+        case Kind.THREAD:
+            return address_of(THREAD, 0, 64)
+    return None

@@ -1,0 +1,52 @@
+"""Which instructions a secret can reach: SC-Eliminator's sensitivity analysis (section 4.1), on machine code.
+
+Each policy function is interpreted on abstract values, through every call and every CPU variant, once for each distinct
+input. It is sound because every transfer function covers all concrete results, each loop runs to a fixpoint, and a
+result is reused only for a call that the callee could not tell from the one analysed. What it takes on trust is that
+the code is memory-safe; docs/timing.md spells that out. Code that it cannot follow, or a spent budget, is `unknown`.
+"""
+
+import sys
+from collections.abc import Collection
+from itertools import batched
+
+from analyses.policy import Policy
+from analyses.timing.collect import Collector
+from analyses.timing.contracts import Contracts
+from analyses.timing.entry import Application, Run
+from analyses.timing.facts import Sensitivity
+from analyses.timing.session import BUDGET, Session
+from lifter.library import Library
+from lifter.parallel import parallel_map
+from lifter.solver import BudgetSpent
+
+_GROUPS = 4
+"""Policy functions in one group share results. The number is fixed so that `jobs` cannot change a verdict."""
+_SMALLEST_GROUP = 8
+_RECURSION_LIMIT = 10_000
+
+
+def trace_secrets(library: Library, policy: Policy, jobs: int = 1, only: Collection[int] | None = None) -> Sensitivity:
+    """`only` restricts it to the policy functions at those addresses."""
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))  # each nested call or loop takes a few frames
+    contracts = Contracts(library, policy)
+    addresses = {symbol.name: symbol.address for symbol in library.image.exports}
+    names = sorted(name for name in policy.functions if only is None or addresses[name] in only)
+
+    def analyse(group: tuple[str, ...]) -> list[Run | None]:
+        session = Session(library, contracts)
+        return [_run(session, policy, name) for name in group]
+
+    groups = list(batched(names, max(len(names) // _GROUPS + 1, _SMALLEST_GROUP)))
+    runs = dict(zip(names, (run for group in parallel_map(analyse, groups, jobs) for run in group), strict=True))
+    found = Collector(library, contracts, {name: run for name, run in runs.items() if run}).collect()
+    found.unknown |= {addresses[name]: "the timing analysis spent its budget" for name, run in runs.items() if not run}
+    return found
+
+
+def _run(session: Session, policy: Policy, name: str) -> Run | None:
+    session.left = BUDGET
+    try:
+        return Application(session, policy, policy.functions[name]).run()
+    except BudgetSpent:
+        return None

@@ -1,0 +1,231 @@
+"""Follows calls. Each function is analysed once for each distinct abstract input, and the result is reused."""
+
+from collections.abc import Hashable
+from functools import partial
+
+from analyses.findings import LeakKind
+from analyses.timing.binding import Binding, Footprint, Summary
+from analyses.timing.contracts import Contracts
+from analyses.timing.extents import inputs_of
+from analyses.timing.facts import Space
+from analyses.timing.interpreter import Interpreter
+from analyses.timing.libc import SUMMARIES, Site
+from analyses.timing.memory import Memory, merge_memory, restrict
+from analyses.timing.objects import Objects
+from analyses.timing.program import Program
+from analyses.timing.tables import Tables
+from analyses.timing.trails import Step, Trails
+from analyses.timing.values import DATA, FRAME, NULL, Value, address_of, anything, conceal, join
+from analyses.timing.visits import Entered, Visit
+from analyses.timing.walk import Walk
+from lifter.calls import Callees, never_returns
+from lifter.ir import Op
+from lifter.library import Library
+from lifter.registers import ARGUMENTS, RAX, RDX, ZMM0, Location, width
+from lifter.solver import BudgetSpent
+
+type Results = dict[Location, Value]
+type Sizes = tuple[tuple[int, int], ...]
+"""Pairs of argument numbers: a pointer, and the size of what lies behind it."""
+
+BUDGET = 4_000_000
+"""Operations that one policy function may evaluate."""
+_DEEPEST = 48
+_MOST_REENTRIES = 3
+
+
+class Session:
+    def __init__(self, library: Library, contracts: Contracts) -> None:
+        self.library, self.contracts = library, contracts
+        self.tables = Tables(library.image)
+        self.left = BUDGET
+        self._programs: dict[int, Program] = {}
+        self._summaries: dict[Hashable, dict[Footprint, dict[Hashable, Summary]]] = {}
+        self._active: list[int] = []
+
+    def program(self, function: int) -> Program:
+        if function not in self._programs:
+            self._programs[function] = Program(self.library.ssa(self.library.functions[function]))
+        return self._programs[function]
+
+    def _spend(self, steps: int) -> None:
+        self.left -= steps
+        if self.left < 0:
+            raise BudgetSpent
+
+    def enter(
+        self,
+        function: int,
+        objects: Objects,
+        memory: Memory,
+        stack: Value,
+        passed: Results,
+        tracks_control: bool,
+        sizes: Sizes = (),
+    ) -> tuple[Summary, Binding]:
+        program = self.program(function)
+        tracks_control = self.contracts.tracks_control(function, tracks_control)
+        shared: frozenset[int] = frozenset()
+
+        def bind() -> tuple[Binding, tuple[Value, ...]]:
+            binding = Binding(objects, memory, stack, program.frame_bias, shared)
+            return binding, tuple(binding.inward(passed.get(at) or anything(width(at))) for at in program.registers)
+
+        while True:
+            binding, arguments = bind()
+            known = self._summaries.setdefault((function, arguments, tracks_control, sizes, *binding.bias.values()), {})
+            for footprint, by_answers in known.items():
+                if summary := by_answers.get(binding.answers(footprint)):
+                    break
+                binding, _ = bind()
+            else:
+                summary = self._analyse(program, binding, arguments, tracks_control, sizes)
+                known.setdefault(binding.footprint(), {})[binding.answers(binding.footprint())] = summary
+            if not (overlaps := binding.overlaps(summary) - shared):
+                return summary, binding
+            shared |= overlaps
+
+    def _analyse(
+        self, program: Program, binding: Binding, arguments: tuple[Value, ...], tracks_control: bool, sizes: Sizes
+    ) -> Summary:
+        objects = Objects(self.tables, binding)
+        walk = Walk(program, objects, partial(self._call, tracks_control), self._spend, tracks_control)
+        walk.values.update(zip(program.registers.values(), arguments, strict=True))
+        for leaf in program.stack_arguments:
+            walk.values[leaf] = objects.load({}, address_of(FRAME, leaf.detail.offset), 8)
+        for pointer, size in ((program.argument(one), program.argument(other)) for one, other in sizes):
+            if pointer and size:
+                walk.interpreter.sizes[walk.values[pointer].pointers[-1].base] = size
+        self._active.append(program.body.function.address)
+        try:
+            end = walk.run()
+        finally:
+            self._active.pop()
+        summary = Summary(_visit(walk, binding), None, {}, related=walk.interpreter.registers.related)
+        if end:
+            summary.results = dict(list(zip(program.flow.returns[0].ops[-1].detail, end.phis, strict=True))[1:])
+            _export_effects(summary, objects, end.memory)
+            self.contracts.enforce(summary, objects, lambda index: _argument(walk, index))
+        return summary
+
+    def _call(self, tracks_control: bool, interpreter: Interpreter, call: Op) -> Results | None:
+        if call.detail.unwinds:
+            return {}
+        target = interpreter.values[call.args[0]]
+        interpreter.transmit(call, LeakKind.SECRET_BRANCH, call.args[:1])
+        callees = self._callees(interpreter, call, target)
+        before, outcomes = interpreter.memory, []
+        passed = {at: interpreter.values[arg] for at, arg in zip(call.detail.registers, call.args[1:], strict=False)}
+        unseen = ["a function that the application supplies"] if callees.boundary else []
+        for callee in (*callees.functions, *callees.imports, *(() if callees.functions else unseen)):
+            interpreter.memory = dict(before)
+            if isinstance(callee, str):
+                results = _call_import(interpreter, call, callee)
+            else:
+                results = self._call_function(interpreter, call, callee, passed, tracks_control)
+            if results is not None:
+                outcomes.append((results, interpreter.memory))
+        if unseen and callees.functions:  # it is taken to treat secrets as the library's own candidates do
+            crosses = bool(interpreter.record.reads.get(call)) or any(
+                passed[at].secret for at in ARGUMENTS if at in passed
+            )
+            interpreter.record.foreign[call.address] = unseen[0], crosses
+        if not outcomes:
+            return None
+        results, interpreter.memory = outcomes[0]
+        for other, memory in outcomes[1:]:
+            results = {
+                at: join(*(each.get(at) or passed.get(at) or anything(width(at)) for each in (results, other)))
+                for at in results | other
+            }
+            interpreter.memory = merge_memory(interpreter.memory, memory)
+        return {at: conceal(value) for at, value in results.items()} if target.secret else results
+
+    def _callees(self, interpreter: Interpreter, call: Op, target: Value) -> Callees:
+        callees = self.library.callees(interpreter.program.instructions[call.address])
+        places = [place for place in target.pointers if place.base != NULL]
+        if callees.slot is None and places and all(place.base == DATA and not place.step for place in places):
+            if all(place.low in self.library.functions for place in places):
+                return Callees(tuple(place.low for place in places))
+        return callees
+
+    def _call_function(
+        self, interpreter: Interpreter, call: Op, function: int, passed: Results, tracks_control: bool
+    ) -> Results | None:
+        record, flow = interpreter.record, interpreter.program.flow
+        if self._active.count(function) >= _MOST_REENTRIES or len(self._active) >= _DEEPEST:
+            record.unknown = f"the timing analysis does not follow the recursion at {call.address:#x}"
+            return None
+        stack = interpreter.values[call.args[1]]
+        summary, binding = self.enter(
+            function, interpreter.objects, dict(interpreter.memory), stack, passed, tracks_control
+        )
+        record.calls.append((call, Entered(call.address, summary.visit, binding.links), binding))
+        record.reads.setdefault(call, []).extend(binding.secret_inputs())
+        if summary.results is None:
+            return None
+        binding.apply(summary, interpreter.memory, call, flow.home[call] in flow.in_loop)
+        return {at: binding.outward(value) for at, value in summary.results.items()}
+
+
+def _call_import(interpreter: Interpreter, call: Op, name: str) -> Results | None:
+    if never_returns(name):
+        return None
+    result = SUMMARIES.get(name, Site.foreign)(Site(interpreter, call, name))
+    if name in SUMMARIES or not result.secret:
+        return {RAX: result}
+    return {at: anything(width(at), True) for at in (RAX, RDX, ZMM0, ZMM0 + 1)}
+
+
+def _argument(walk: Walk, index: int) -> Value | None:
+    if index >= len(ARGUMENTS):
+        return walk.interpreter.objects.load({}, address_of(FRAME, 8 * (index - len(ARGUMENTS) + 1)), 8)
+    return walk.values[leaf] if (leaf := walk.program.argument(index)) else None
+
+
+def _export_effects(summary: Summary, objects: Objects, memory: Memory) -> None:
+    """Its own frame dies with it, but for what lies above the return address."""
+    for key, base in objects.created.items():
+        if objects.regions[base].space is Space.HEAP:
+            summary.created[base] = key, objects.regions[base], base in objects.several
+    for base, contents in memory.items():
+        if base == FRAME:
+            contents = restrict(contents, -1 << objects.bias[FRAME] + 8)
+        if contents.written and (base >= 0 or base in summary.created):
+            summary.effects[base] = contents
+
+
+def _visit(walk: Walk, binding: Binding) -> Visit:
+    body, objects = walk.program.body, walk.interpreter.objects
+    visit = Visit(body.function.address, regions=objects.regions, loses_pointer=objects.loses_pointer)
+    visit.unknown = body.function.unknown or body.unknown
+    trails = None
+    for node in body.nodes[1:]:
+        if (record := walk.records.get(node)) is None:
+            continue
+        visit.reached.add(node.label)
+        visit.foreign |= record.foreign
+        visit.unknown = visit.unknown or record.unknown
+        guards = [
+            walk.guarded.get(branch, set()) for branch, each in walk.divergences.items() if node in each.controlled
+        ]
+        for address, touch in record.touches:
+            rests_on_secret = (
+                guards and address not in body.frame and any(each.intersection(inputs_of(address)) for each in guards)
+            )
+            visit.touches.append(touch._replace(proven=False) if rests_on_secret else touch)
+        for sink, ends in record.sinks:
+            trails = trails or Trails(walk, binding)
+            visit.sinks[sink] = trails.to(ends)
+        for call, entered, inner in record.calls:
+            for source in entered.visit.sources():
+                trails = trails or Trails(walk, binding)
+                visit.passes[len(visit.calls), source] = trails.to([_at_call(call, inner, *source)])
+            visit.calls.append(entered)
+    return visit
+
+
+def _at_call(call: Op, binding: Binding, base: int, place: int) -> Step:
+    if base == NULL:
+        return call.args[1 + call.detail.registers.index(place)]
+    return binding.links[base][0], binding.callers_bytes(base, 1 << max(place + binding.bias[base], 0))
