@@ -1,0 +1,37 @@
+"""Repairs trust a profile's sizes, so each function is really called with buffers of just those sizes."""
+
+import tomllib
+from fnmatch import fnmatchcase
+
+import pytest
+
+from lifter.elf import load_image
+from stanch.policy.choice import PROFILES, choose_policy
+from tests.support.driver import results
+from tests.support.policies import read_profile
+from tests.support.process import run
+from tests.support.system import system_library
+
+BUNDLED = sorted(PROFILES.glob("*.toml"))
+# Its functions take a handle that only the library can make, and a policy cannot say how.
+RUNNABLE = [path for path in BUNDLED if path.stem != "libgcrypt"]
+
+
+def installed(profile):
+    patterns = tomllib.loads(profile.read_text())["profile"]["sonames"]
+    sonames = (line.split()[0] for line in run(["/sbin/ldconfig", "-p"]).stdout.splitlines())
+    return system_library(next(name for name in sonames if any(fnmatchcase(name, pattern) for pattern in patterns)))
+
+
+@pytest.mark.parametrize("profile", BUNDLED, ids=lambda path: path.stem)
+def test_a_profile_is_picked_and_names_only_real_exports(profile):
+    written = tomllib.loads(profile.read_text())
+    policy = choose_policy(load_image(installed(profile).read_bytes()), None).policy
+    assert policy.functions.keys() == written["functions"].keys()
+    assert len(policy.accepts) == len(written.get("accept", []))
+
+
+@pytest.mark.parametrize("profile", RUNNABLE, ids=lambda path: path.stem)
+def test_each_function_runs_and_writes_within_its_sizes(profile):
+    found = results(installed(profile), read_profile(profile), count=3)
+    assert [name for name, runs in found.items() if any(one.signal or one.overran for one in runs)] == []
