@@ -1,12 +1,11 @@
 """Where libraries are analysed when there are many: a local pool or a Dask cluster, behind one interface."""
 
-import multiprocessing
-import signal
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from lifter.parallel import worker_pool
 from stanch.errors import InputError
 
 _CONNECT_SECONDS = 10
@@ -30,15 +29,8 @@ class Workers(NamedTuple):
 
 @contextmanager
 def local_pool(jobs: int) -> Iterator[Workers]:
-    others = set(multiprocessing.active_children())
-    context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(jobs, context, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as executor:
-        try:
-            yield Workers(executor, jobs)
-        except BaseException:
-            for worker in set(multiprocessing.active_children()) - others:
-                worker.kill()  # or leaving the block would wait for whole libraries to finish
-            raise
+    with worker_pool(jobs) as pool:
+        yield Workers(pool, jobs)
 
 
 @contextmanager
