@@ -116,7 +116,7 @@ def _result(rule: str, fingerprint: str, text: str) -> Json:
 
 
 def _suppressed(reason: str | None) -> list[Json]:
-    return [{"kind": "external", "status": "accepted", "justification": reason or "accepted by the baseline"}]
+    return [{"kind": "external", "justification": reason or "accepted by the baseline"}]
 
 
 def _place(artifact: Json, address: str, function: str | None = None) -> Json:

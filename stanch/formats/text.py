@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from heapq import nsmallest
+from textwrap import wrap
 
 import msgspec
 
@@ -12,7 +13,9 @@ from stanch.report import FileReport, Finding, Report
 from stanch.terminal import printable
 
 _BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "1;31", "1;32", "1;33"
+_WIDTH = 110
 _HEADLINES = 5
+_ASSUMPTIONS = 6
 _ROWS = 12
 """How many rows of any one list a summary shows."""
 
@@ -84,7 +87,19 @@ class _Writer:
             yield from self._list(unknown, "    ")
         if file.assumptions:
             yield from ("", self._line("  Assumptions", _BOLD))
-            yield from self._list([f"- {assumption}" for assumption in file.assumptions], "    ")
+            yield from self._assumptions(file.assumptions)
+
+    def _assumptions(self, assumptions: list[str]) -> Iterator[str]:
+        """Each topic is cut short by itself, so that a long list of boundaries cannot hide what is out of scope."""
+        topics = defaultdict(list)
+        for assumption in assumptions:
+            topics[assumption.partition(" ")[0]].append(assumption)
+        for rows in sorted(topics.values(), key=len):
+            for row in self._first(rows, _ASSUMPTIONS):
+                yield from wrap(
+                    self._line(row), _WIDTH, initial_indent="    - ", subsequent_indent="      ", break_on_hyphens=False
+                )
+            yield from self._remainder(len(rows), "      ", _ASSUMPTIONS)
 
     def _open_findings(self, findings: list[Finding]) -> Iterator[str]:
         if not findings:
@@ -100,7 +115,7 @@ class _Writer:
         in_full = self._style.everything or len(findings) <= _ROWS
         ranked = sorted(groups.values(), key=lambda group: (_urgency(group[0]), -len(group)))
         for group in self._first(ranked):
-            yield self._line(f"    {group[0].function}", _BOLD) + self._line(f"  {_kinds(group)}")
+            yield self._line(f"    {group[0].function}", _BOLD) + self._line(f"{_reached(group[0])}: {_kinds(group)}")
             for finding in group if in_full else group[:1]:
                 yield from self._finding(finding, in_full)
         self._shortened |= not in_full
@@ -112,7 +127,7 @@ class _Writer:
         yield self._line(f"      {finding.address}  {finding.kind}  {finding.instruction}{where}{outcome}")
         details = []
         if in_full:
-            entries = _some(finding.entry_points, finding.entry_point_count or len(finding.entry_points))
+            entries = _entry_points(finding, 3)
             details += [("source", finding.source), ("trace", " > ".join(finding.trace)), ("entries", entries)]
             details.append(("id", finding.id))
         if finding.reason:
@@ -125,13 +140,13 @@ class _Writer:
         yield from (self._line(indent + row) for row in self._first(rows))
         yield from self._remainder(len(rows), indent)
 
-    def _first[T](self, rows: list[T]) -> list[T]:
-        return rows if self._style.everything else rows[:_ROWS]
+    def _first[T](self, rows: list[T], most: int = _ROWS) -> list[T]:
+        return rows if self._style.everything else rows[:most]
 
-    def _remainder(self, total: int, indent: str) -> Iterator[str]:
-        if total > _ROWS and not self._style.everything:
+    def _remainder(self, total: int, indent: str, most: int = _ROWS) -> Iterator[str]:
+        if total > most and not self._style.everything:
             self._shortened = True
-            yield self._line(f"{indent}and {total - _ROWS:,} more", _DIM)
+            yield self._line(f"{indent}and {total - most:,} more", _DIM)
 
     def _line(self, text: str, colour: str = "") -> str:
         """Every piece of text passes through here, whoever wrote it."""
@@ -148,5 +163,13 @@ def _kinds(findings: Iterable[Finding]) -> str:
     return ", ".join(f"{count:,} {kind}" for kind, count in sorted(kinds.items()))
 
 
-def _some(names: list[str], total: int) -> str:
-    return ", ".join(names[:3]) + (f" and {total - 3:,} more" if total > 3 else "")
+def _reached(finding: Finding) -> str:
+    """A function without a name means nothing to the reader, but an export that leads to it does."""
+    if not finding.entry_points or finding.function in finding.entry_points:
+        return ""
+    return f", from {_entry_points(finding, 1)}"
+
+
+def _entry_points(finding: Finding, most: int) -> str:
+    rest = (finding.entry_point_count or len(finding.entry_points)) - most
+    return ", ".join(finding.entry_points[:most]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -4,6 +4,8 @@ import bz2
 import gzip
 import io
 import lzma
+import stat
+import struct
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -17,7 +19,10 @@ from lifter.errors import BadInput
 UNPACKED_SIZE_LIMIT = 2 << 30
 MEMBER_LIMIT = 100_000
 _CHUNK = 1 << 20
-_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+_ZIP_END = b"PK\x05\x06"
+_ZIP_MAGIC = (b"PK\x03\x04", _ZIP_END)
+_ZIP64_COUNT = 0xFFFF
+_LONGEST_LINK = 512
 _DEB_MAGIC = b"!<arch>\ndebian-binary"
 _AR_START, _AR_HEADER = 8, 60
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -52,8 +57,12 @@ def _zip_members(archive: bytes) -> Iterator[Member]:
     with zipfile.ZipFile(io.BytesIO(archive)) as wheel:
         entries = wheel.infolist()
         _require_limits(len(entries), sum(entry.file_size for entry in entries))
+        # zipfile does not count, so one entry's damaged length could swallow the entries after it.
+        (stated,) = struct.unpack_from("<10xH", archive, archive.rindex(_ZIP_END))
+        if stated not in (len(entries), _ZIP64_COUNT):
+            raise BadInput("damaged archive: its list of files breaks off")
         for entry in entries:
-            if entry.is_dir() or entry.external_attr >> 28 == 0xA:  # a symbolic link
+            if stat.S_ISLNK(entry.external_attr >> 16) and entry.file_size < _LONGEST_LINK:
                 continue
             # zipfile bounds its output for these two methods only, and they are the two that wheels use.
             if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
