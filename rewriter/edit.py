@@ -132,7 +132,7 @@ class Editor:
             earlier = requests[kin[edge.source], edge.target]
             earlier += [code for code in self._on_edge[edge] if code not in earlier]
         edges = {(kin[label], target) for label, block in blocks.items() for target in block.exits}
-        entrances = Counter([entry, *(target for _, target in edges)])
+        entrances = Counter([entry, *(target for _, target in edges), *self._requested_references()])
         for (sources, target), codes in requests.items():
             first = self._blocks[target].instructions[0]
             code = self._all_items(codes, first.origin)
@@ -150,6 +150,11 @@ class Editor:
                 blocks[entry], items[entry] = Block([], (label,)), code
             else:
                 blocks[label], items[label] = Block([], (target,)), code
+
+    def _requested_references(self) -> list[int | str | None]:
+        """Inserted code may itself branch to a block."""
+        groups = (*self._before.values(), *self._after.values(), *self._on_edge.values(), self._replacements.values())
+        return [line.reference for codes in groups for code in codes for line in code]
 
     def _split(self, label: int, items: list[Item], block: Block) -> dict[int, Block]:
         """Cuts `items` at labels and inserted branches. The last piece leaves as `block` does."""

@@ -5,6 +5,7 @@ from iced_x86 import FlowControl
 from lifter.decode import Flow, end_of, shape
 from lifter.elf import Image
 from lifter.listing import FIRST_LABEL, Block, Function, Instruction
+from lifter.unwind import UnwindTables
 from rewriter.encoding import falls_through
 
 
@@ -28,9 +29,10 @@ def resumption(image: Image, block: Block) -> int | None:
     return end_of(last) if is_cut_short(block) else None
 
 
-def may_resume(function: Function) -> bool:
-    """Whether its copy has any way back into the old body."""
-    return bool(function.unknown or function.tables) or any(
+def may_resume(function: Function, unwind: UnwindTables) -> bool:
+    """Whether its copy has any way back into the old body. A landing pad that no call leads to is one."""
+    fde = unwind.covering(function.address)
+    return bool(function.unknown or function.tables or (fde and fde.lsda)) or any(
         is_cut_short(block) or _ends_in_computed_jump(block) for block in function.blocks.values()
     )
 

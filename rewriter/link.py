@@ -31,7 +31,7 @@ from rewriter.usage import Usage
 class Linked:
     output: bytes
     sources: dict[int, Source] = field(default_factory=dict)
-    """By the address of each new instruction, the jumps put into old code included."""
+    """By the address of each new instruction, except the jumps at old entries."""
     failures: dict[int, str] = field(default_factory=dict)
     """Functions that could not be copied or redirected, with the reason. Their old code still runs."""
     tactics: dict[int, Tactic] = field(default_factory=dict)

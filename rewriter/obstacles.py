@@ -9,6 +9,8 @@ from rewriter.assembler import ENDBR64
 from rewriter.gaps import is_stand_in
 from rewriter.unwind.lsda import can_move
 
+_FAR_BELOW = range((1 << 64) - (1 << 31), (1 << 64) - (1 << 30))
+
 
 def obstacle_to_copying(library: Library, function: Function) -> str | None:
     unwind = library.unwind
@@ -20,9 +22,12 @@ def obstacle_to_copying(library: Library, function: Function) -> str | None:
         if fde and (lsda := unwind.lsda(fde)) and not can_move(lsda):
             return "the loader rewrites its exception table"
         for instruction in block.instructions:
-            flow = shape(instruction.code).flow
-            if flow is Flow.CALL and instruction.reference != end_of(instruction):
-                callee = library.functions.get(instruction.reference or 0)
+            if instruction.reference is None:
+                continue
+            if instruction.reference in _FAR_BELOW:
+                return f"the instruction at {instruction.origin:#x} refers to an address out of a copy's reach"
+            if shape(instruction.code).flow is Flow.CALL and instruction.reference != end_of(instruction):
+                callee = library.functions.get(instruction.reference)
                 if callee and _computes_with_return_address(callee):
                     return f"the function it calls at {instruction.origin:#x} finds data by its return address"
     return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from lifter.decode import decode, end_of
+from lifter.discover import addresses_taken
 from lifter.library import Library
 from lifter.listing import FIRST_LABEL, Block, Function
 from rewriter.elf.file import ElfFile
@@ -25,6 +26,10 @@ class Room:
         self._file = file
         self._starts = {fde.start for fde in library.unwind.fdes} | library.entries
         self._claimed: set[int] = set()
+        unknown = (function for function in library.functions.values() if function.unknown)
+        taken = {address for function in unknown for address in addresses_taken(library.image, function)}
+        self._jump_bases = taken - {fde.start for fde in library.unwind.fdes}
+        """Labels to which an unresolved jump may add an offset, landing on any later instruction."""
 
     def claim(self, addresses: range) -> None:
         self._claimed.update(addresses)
@@ -35,6 +40,9 @@ class Room:
     def from_entry(self, function: Function, start: int, wanted: int) -> int:
         """How many bytes from `start`, up to `wanted`, nothing runs once `start` leads to the function's copy."""
         end = self._contiguous_end(function, min(start + wanted, function.address + _FARTHEST))
+        if function.address in self._jump_bases:
+            first = next(decode(self._library.image.read(start, 15), start), None)
+            end = min(end, end_of(first) if first else start)
         live = self._live_targets(function)
         for address in range(start, min(end, start + wanted)):
             is_entered = address > start and (address in live or self._is_entered(address, function.address))
@@ -49,7 +57,11 @@ class Room:
 
     def dead_bytes(self, function: Function, start: int) -> range:
         """What its patch at `start` has cut off, if no path can lead back into its old body."""
-        return range(0) if may_resume(function) else range(start, start + self.from_entry(function, start, _FARTHEST))
+        return (
+            range(0)
+            if may_resume(function, self._library.unwind)
+            else range(start, start + self.from_entry(function, start, _FARTHEST))
+        )
 
     def _contiguous_end(self, function: Function, enough: int) -> int:
         end = function.address
@@ -81,7 +93,7 @@ class Room:
 
     def _live_targets(self, function: Function) -> set[int]:
         """Where its old body may jump, if its copy can return there."""
-        if not may_resume(function):
+        if not may_resume(function, self._library.unwind):
             return set()
         fde = self._library.unwind.covering(function.address)
         size = fde.end - function.address if fde else _SWEEP

@@ -71,6 +71,8 @@ def _movable_front(
     if position == first.address + first.size:  # a tiny library's first segment can grow into its padding
         used = [second.offset, *(section.offset for section in file.sections if section.offset >= first.size)]
         yield range(position, min(second.address & -PAGE, first.address + min(used)))
+    elif later := [each.address for each in file.sections if each.is_loaded and each.address + each.size > position]:
+        yield range(position, max(position, min(*later, first.address + first.file_size)))  # what patchelf vacated
 
 
 def _is_unused(file: ElfFile, gap: range) -> bool:

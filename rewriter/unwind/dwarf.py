@@ -2,6 +2,8 @@
 
 import struct
 
+from lifter.errors import BadInput
+
 RELATIVE = 0x1B
 """The pointer encoding used throughout: a signed 32-bit offset from the pointer itself."""
 INDIRECT = 0x80
@@ -18,4 +20,7 @@ def sleb(value: int) -> bytes:
 
 def relative(target: int | None, place: int) -> bytes:
     """A null pointer stays zero."""
-    return struct.pack("<i", target - place if target else 0)
+    distance = target - place if target else 0
+    if not -(1 << 31) <= distance < 1 << 31:
+        raise BadInput("damaged ELF file: its unwind tables point far outside it")
+    return struct.pack("<i", distance)

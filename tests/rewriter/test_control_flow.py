@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from analyses.spectre.plan import OnEdge
+from lifter.ir import START
 from lifter.listing import Block
 from rewriter.additions import Copy
 from rewriter.assembler import assemble
@@ -94,8 +95,25 @@ def test_a_call_wrongly_believed_not_to_return(tmp_path):
 def test_loops_keep_their_alignment_and_branches_stay_short():
     library, function, symbols = lifted("mov eax, 0; .p2align 5; again: add eax, edi; dec edi; jg again; ret")
     editor = Editor(function)
-    editor.insert(OnEdge(-1, function.address), assemble("lfence"))
+    editor.insert(OnEdge(START, function.address), assemble("lfence"))
     places = {source.address: address for address, source in link(library, [Copy(editor.finish())]).sources.items()}
     head = symbols["again"]
     assert places[head] % 32 == 0
     assert places[head + 6] == places[head] + 6
+
+
+def test_a_jump_into_an_unrolled_loop(tmp_path):
+    library, _, _ = lifted(
+        """mov edi, edi; xor eax, eax; lea rdx, [rip + unrolled]; lea rdx, [rdx + 2*rdi]; jmp rdx
+        unrolled: .rept 5; inc eax; .endr; ret"""
+    )
+    loaded = ctypes.CDLL(str(install(link(library, [], library.functions).output, tmp_path)))
+    assert [loaded.f(skipped) for skipped in range(5)] == [5, 4, 3, 2, 1]
+
+
+def test_bytes_that_cannot_be_decoded_are_left_to_the_old_body(tmp_path):
+    library, function, symbols = lifted("mov eax, 7; here: add eax, edi; ret")
+    first = next(function.instructions())
+    trap = first._replace(address=symbols["here"], origin=symbols["here"], code=assemble("ud2")[0].code)
+    function.blocks, function.unknown = {function.address: Block([first, trap])}, "not an instruction"
+    assert results(library, function, tmp_path) == [7, 8, 9, 10, 11]

@@ -1,10 +1,15 @@
 """Every function of a library is copied and edited, under many toolchains. The CPU and binutils are the oracles."""
 
+import random
 import re
 import struct
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from lifter.elf import load_image
+from lifter.errors import BadInput
 from rewriter.link import link
 from tests.support.build import build_library, build_program
 from tests.support.process import run, run_against
@@ -170,3 +175,44 @@ def test_exceptions_pass_through_copies(compiler, flags, tmp_path):
     linked = copy_everything(library)
     assert linked.failures == {}
     assert run_against(install(without_old_bodies(library, linked), tmp_path), [program]).stdout == expected
+
+
+def test_an_exception_from_a_faulting_instruction_finds_its_handler(tmp_path):
+    source = 'extern "C" int peek(int *p) { try { return *p; } catch (int code) { return code; } }'
+    main = """#include <csignal>
+        extern "C" int peek(int *);
+        int main() { std::signal(SIGSEGV, [](int) { throw 42; }); return peek(nullptr) - 42; }"""
+    flags = ["-O2", "-fnon-call-exceptions"]
+    original = build_library(source, compiler="g++", suffix=".cc", flags=flags).path
+    program = build_program(main, compiler="g++", suffix=".cc", flags=[*flags, original])
+    output = install(copy_everything(lift_file(original)).output, tmp_path)
+    assert run_against(output, [program]).returncode == 0
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_lifting_the_output_finds_no_way_into_old_bodies(build, tmp_path):
+    library = lift_file(build_features(build).path)
+    linked = copy_everything(library, FENCE)
+    again = lift_file(install(linked.output, tmp_path))
+    reached = {each.address for function in again.functions.values() for each in function.instructions()}
+    old = {address for address in reached - linked.sources.keys() if library.image.is_code(address)}
+    assert {address for address in old if {address, address - 4}.isdisjoint(library.functions)} == set()
+    assert [function.unknown for function in again.functions.values() if function.unknown] == []
+
+
+def test_damaged_tables_are_refused_or_survived():
+    """The loader's tables and the section headers, which the lifter reads in part or not at all."""
+    data, rng = build_features().path.read_bytes(), random.Random(0)
+    library = lift_file(build_features().path)
+    places = [*range(0x28, library.image.segments[0].size), *range(struct.unpack_from("<Q", data, 0x28)[0], len(data))]
+    outcomes = Counter()
+    for _ in range(150):
+        damaged = bytearray(data)
+        for place in rng.sample(places, 3):
+            damaged[place] = rng.choice([0, 0xFF, rng.randrange(256)])
+        try:
+            link(replace(library, image=load_image(bytes(damaged))), [], list(library.functions)[:3])
+            outcomes["linked"] += 1
+        except BadInput:
+            outcomes["refused"] += 1
+    assert outcomes.keys() == {"linked", "refused"}

@@ -1,16 +1,14 @@
 """Real libraries with every function copied and edited, and traps over the old code."""
 
-from tests.support.relinking import copy_everything, install, lift_file, without_old_bodies
+from tests.support.relinking import PUSH, copy_everything, install, lift_file, without_old_bodies
 from tests.support.system import system_library
 from tests.support.upstream import libsodium_suite, nettle_suite
-
-CHEAP = "lea rsp, [rsp - 128]; push rax; pop rax; lea rsp, [rsp + 128]"
 
 
 def relinked(soname, directory):
     library = lift_file(system_library(soname))
-    linked = copy_everything(library, CHEAP)
-    assert len(linked.failures) <= len(library.functions) // 200
+    linked = copy_everything(library, PUSH)
+    assert linked.failures == {}
     return install(without_old_bodies(library, linked), directory, soname)
 
 

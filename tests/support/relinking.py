@@ -14,6 +14,7 @@ from rewriter.link import Linked, link
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "linking"
 FENCE = "lfence"
+PUSH = "lea rsp, [rsp - 128]; push rax; pop rax; lea rsp, [rsp + 128]"
 SPILL = """
     lea rsp, [rsp - 128]; push rax; pushfq
     mov eax, 2; again: dec eax; jnz again
