@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.hardened import harden_once
 
+pytest.register_assert_rewrite("tests.end_to_end.gadget_checks")
+
 
 @pytest.fixture(scope="session")
 def run_directory(tmp_path_factory):

@@ -125,10 +125,11 @@ class Emulator:
             case "return":
                 at.address, at.return_addresses = at.return_addresses[-1], at.return_addresses[:-1]
                 return True
-            case "call" | "jump" | "branch":
+            case "call":  # With different stack pointers two runs part ways too: all that follows would differ.
+                trace.append(Observation(at.site, "control", (at.address, self._get("rsp"))))
+                at.return_addresses += (start + instruction.size,)
+            case "jump" | "branch":
                 trace.append(Observation(at.site, "control", at.address))
-        if instruction.kind == "call":
-            at.return_addresses += (start + instruction.size,)
         if instruction.kind == "branch" and at.mispredictions_left:
             taken, not_taken = start + instruction.distance, start + instruction.size
             trace.append(self._mispredict(at, not_taken if at.address == taken else taken))
