@@ -48,7 +48,7 @@ def literal(value: int) -> Op:
 def comparison(test: Test, results: dict[Op, Op]) -> Comparison | None:
     """`results` has, for the flags of an addition or subtraction, the operation that gives its result."""
     (flags, *others), condition = test
-    if others or flags.kind is not Kind.FLAGS or flags.detail is FlagRule.OTHER:
+    if others.count(flags) != len(others) or flags.kind is not Kind.FLAGS or flags.detail is FlagRule.OTHER:
         return None
     rule, (left, *rest) = flags.detail, flags.args
     if rule is FlagRule.LOGIC or (rule is FlagRule.SUB and rest[0].kind is Kind.CONST and not rest[0].detail):

@@ -93,12 +93,12 @@ class Application:
         raise BudgetSpent
 
     def _lasting(self, memory: Memory, function: FunctionPolicy) -> Memory:
-        """What stays for the next call. Numbers do not, as it may find any number there."""
+        """What stays for the next call: secrets and their ranges, and pointers. Public numbers may be anything."""
         lasting = {}
         private = {self._object(function, name) for name in function.args if name not in self.shared}
         for base, contents in memory.items():
             if base not in private and base != FRAME:
-                cells = {at: cell for at, cell in contents.cells.items() if cell[1].pointers}
+                cells = {at: cell for at, cell in contents.cells.items() if cell[1].pointers or cell[1].secret}
                 kept = restrict(contents, sum((1 << size) - 1 << at for at, (size, _) in cells.items()))
                 lasting[base] = Contents(contents.written, 0, contents.secret, contents.written, kept.covered, cells)
         return lasting
@@ -137,7 +137,7 @@ class Application:
             self._named.append((base, mask, str(place) if function is self.target else f"{place} of {function.name}"))
 
     def _invoke(self, function: FunctionPolicy, memory: Memory) -> tuple[Memory, list[Entered]]:
-        memory = dict(memory)
+        memory = {base: contents._replace(replaced=_secret_numbers(contents)) for base, contents in memory.items()}
         marks = [(place, True) for place in function.secret] + [(place, False) for place in function.public]
         for place, secret in sorted(marks, key=lambda mark: mark[0].depth is Depth.POINTEE):
             if place.depth is not Depth.VALUE:
@@ -167,6 +167,11 @@ class Application:
         region = self.objects.regions.get(base)
         holder = f"*{region.name}" if region and region.name else "a global" if base in (DATA, THREAD) else "memory"
         return f"{' or '.join(origins[:2])}, kept in {holder}"
+
+
+def _secret_numbers(contents: Contents) -> int:
+    """Fields that hold a secret were surely set by the functions that ran first."""
+    return sum((1 << size) - 1 << at for at, (size, value) in contents.cells.items() if not value.pointers)
 
 
 def _places(function: FunctionPolicy) -> tuple[Place, ...]:

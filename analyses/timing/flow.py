@@ -75,6 +75,7 @@ class Flow:
         self.returning = set(postorder(self.returns, lambda node: node.predecessors))
         self.in_loop = {node for part in self.order if isinstance(part, Loop) for node in part.nodes}
         self.heads = set(_heads(self.order))
+        self._escaping: dict[Loop, list[Op]] = {}
         self._divergences: dict[Node, Divergence] = {}
 
     @cached_property
@@ -107,5 +108,13 @@ class Flow:
         if branch not in controlled:
             return Divergence(controlled, joins, set(), [])
         cycle = set(postorder([branch], lambda node: [each for each in node.predecessors if each in controlled]))
-        used = (arg for op, node in self.home.items() if node not in cycle for arg in op.args)
-        return Divergence(controlled, joins, cycle, [op for op in dict.fromkeys(used) if self.home.get(op) in cycle])
+        return Divergence(controlled, joins, cycle, self._used_outside(cycle))
+
+    def escaping(self, loop: Loop) -> list[Op]:
+        if loop not in self._escaping:
+            self._escaping[loop] = self._used_outside(loop.nodes)
+        return self._escaping[loop]
+
+    def _used_outside(self, nodes: set[Node]) -> list[Op]:
+        used = (arg for op, node in self.home.items() if node not in nodes for arg in op.args)
+        return [op for op in dict.fromkeys(used) if self.home.get(op) in nodes]

@@ -28,9 +28,10 @@ class Induction:
     def values(self) -> dict[Op, Value]:
         """Of the phis whose range follows from the count."""
         counting, loop = self.counting, self.loop
+        counting.forget(loop.head.phis)
+        counting.bounded.discard(loop)
         found = {}
         for phi in loop.head.phis:
-            counting.recurrences.pop(phi, None)
             if recurrence := self._recurrence(phi):
                 found[phi] = recurrence
         counting.last[loop], counting.invariants[loop] = MOST_ITERATIONS, []
@@ -112,6 +113,7 @@ class Induction:
         loop, step = self.loop, abs(step)
         room = room.plus(Form(-(self.prover.residue(room, step) or 0)))
         self.counting.last[loop] = min(self.counting.last[loop], max(0, self.prover.upper(room) // step + 1))
+        self.counting.bounded.add(loop)
         self.counting.implied[test] = room.plus(variable(loop, -step))
         if compared.equal is False or self.prover.lower(room) >= -step:
             self.counting.invariants[loop].append(self.counting.implied[test].plus(Form(step)))

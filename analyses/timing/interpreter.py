@@ -50,6 +50,16 @@ class Record:
     foreign: dict[int, tuple[str, bool]] = field(default_factory=dict)
     unknown: str | None = None
 
+    def include(self, other: "Record") -> None:
+        self.touches += other.touches
+        self.sinks += other.sinks
+        self.writes += other.writes
+        self.calls += other.calls
+        for op, places in other.reads.items():
+            self.reads.setdefault(op, []).extend(places)
+        self.foreign |= {at: max(call, self.foreign.get(at, call)) for at, call in other.foreign.items()}
+        self.unknown = self.unknown or other.unknown
+
 
 def term(value: Value) -> Term:
     return Term(*unsigned(value), value.secret)

@@ -74,6 +74,12 @@ class Counting:
     """Forms that are not negative at the loop's head."""
     implied: dict[Hashable, Form] = field(default_factory=dict)
     """By the test that lets a loop go on."""
+    bounded: set[Loop] = field(default_factory=set)
+    """The loops that have such a test."""
+
+    def forget(self, phis: list[Op]) -> None:
+        for phi in phis:
+            self.recurrences.pop(phi, None)
 
 
 def linear_step(registers: Registers, op: Op, bits: int, expand: Callable[[Op], Form | None]) -> Form | None:

@@ -164,6 +164,15 @@ class Objects:
         memory[base] = overlay(memory.get(base, UNTOUCHED), contents)
         self.writes.append(Write(by, base, contents.written, contents.secret))
 
+    def sharpened(self, memory: Memory, address: Value, size: int, value: Value) -> Memory:
+        """`value` says more of what lies there. Only bytes that this function wrote are changed."""
+        place, *others = targets(address)
+        starts = self._starts(place, size)
+        if others or len(starts) != 1 or value.secret:
+            return memory
+        own, known = memory.get(place.base, UNTOUCHED), stored(starts[0], size, value, True)
+        return memory if known.written & ~own.replaced else memory | {place.base: overlay(own, known)}
+
     def _writable(self, address: Value) -> list[Pointer]:
         return [place for place in targets(address) if place.base != DATA or not self.tables.is_constant(place, 1)]
 

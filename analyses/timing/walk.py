@@ -1,68 +1,31 @@
-"""Takes the interpreter through one function's control flow to a fixpoint.
+"""Takes the interpreter through one function to a fixpoint.
 
-Each loop is brought to rest before what follows it, and starts afresh whenever an outer loop comes round. Control
-dependence (SC-Eliminator, 4.1) is applied where paths that parted at a secret branch meet again, or leave a loop that
-it may end: whatever differs between them there, in registers or in memory, is secret.
+Each loop is brought to rest before what follows it, and starts afresh whenever an outer loop comes round. A short loop
+is followed one iteration at a time, a counted one gets its ranges from `analyses.timing.induction`, and any other is
+widened and then narrowed.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
+from analyses.timing.blocks import Blocks, State
 from analyses.timing.conditions import meet
 from analyses.timing.facts import UNBOUNDED
-from analyses.timing.flow import Divergence, Loop
+from analyses.timing.flow import Loop
 from analyses.timing.induction import Induction
-from analyses.timing.interpreter import Interpreter, Record
-from analyses.timing.memory import Combine, Memory, concealed, merge_memory
-from analyses.timing.objects import Objects
-from analyses.timing.program import Program
-from analyses.timing.registers import Facts, negated, test_of
-from analyses.timing.values import (
-    DATA,
-    PUBLIC,
-    Value,
-    conceal,
-    is_telling,
-    join,
-    resize,
-    sole_pointer,
-    widen,
-)
+from analyses.timing.interpreter import Record
+from analyses.timing.values import PUBLIC, Value, is_telling, join, resize, widen
 from lifter.ir import Kind, Node, Op
-from lifter.registers import Location
 from lifter.solver import BudgetSpent
 
 _ROUNDS_BEFORE_WIDENING = 2
 _MOST_ROUNDS = 64
+_MOST_UNROLLED = 80
+_MOST_UNDECIDED = 20
+"""Iterations of an unrolled loop that may or may not be the last."""
+_SHORT = 2000
+"""Operations that a counted loop may run in all, and still be unrolled."""
+_LONGEST_TRIAL = 30_000
 
 
-class State(NamedTuple):
-    memory: Memory
-    sharper: dict[Op, Value]
-    """Values of which the branches taken so far say more."""
-    facts: Facts
-    phis: list[Value]
-    """For the block that is about to run; at a return, the results."""
-
-
-class Walk:
-    def __init__(
-        self,
-        program: Program,
-        objects: Objects,
-        call: Callable[[Interpreter, Op], dict[Location, Value] | None],
-        spend: Callable[[int], None],
-        tracks_control: bool,
-    ) -> None:
-        self.program, self.flow, self.spend, self.tracks_control = program, program.flow, spend, tracks_control
-        self.interpreter = Interpreter(program, objects, call, self._arms)
-        self.values = self.interpreter.values
-        self.records: dict[Node, Record] = {}
-        self.divergences: dict[Node, Divergence] = {}
-        self.guarded: dict[Node, set[Op]] = {}
-        """By secret branch: the values whose range rests on it."""
-        self._leaving: dict[Node, dict[Node | None, State]] = {}
-
+class Walk(Blocks):
     def run(self) -> State | None:
         """The state on return."""
         start, *rest = self.flow.order
@@ -84,144 +47,81 @@ class Walk:
             else:
                 self._block(part, self._arrive(part, part.predecessors))
 
-    def _arms(self, phi: Op) -> list[tuple[Op, Facts]]:
-        node = self.flow.home[phi]
-        if node in self.flow.heads:
-            return []
-        edges = [self._leaving.get(before, {}).get(node) for before in node.predecessors]
-        return [(arg, edge.facts) for arg, edge in zip(phi.args, edges, strict=True) if edge]
-
-    def _arrive(self, node: Node, predecessors: list[Node]) -> State | None:
-        open_edges = [before for before in predecessors if node in self._leaving.get(before, ())]
-        states = [self._along(before, node) for before in open_edges]
-        if len(states) < 2:
-            return states[0] if states else None
-        parted = [each for each in self.divergences.values() if node in each.joins]
-        same = [phi.args[0] if parted and len(set(phi.args)) == 1 else None for phi in node.phis]
-        return self._meet(states, parted, same)
-
-    def _along(self, before: Node, node: Node | None) -> State:
-        state = self._leaving[before][node]
-        for divergence in self.divergences.values():
-            if before in divergence.cycle and node not in divergence.cycle:
-                state = self._after_secret_loop(state, divergence, before, node)
-        return state
-
-    def _after_secret_loop(self, state: State, divergence: Divergence, before: Node, node: Node | None) -> State:
-        escaping = [op for op in divergence.escaping if op in self.values and op not in self.program.body.frame]
-        sharper = state.sharper | {op: conceal(state.sharper.get(op) or self.values[op]) for op in escaping}
-        operands = self._operands(before, node)
-        phis = [conceal(value) if op in escaping else value for op, value in zip(operands, state.phis, strict=True)]
-        return State(self._conceal_writes(state.memory, divergence.cycle), sharper, state.facts, phis)
-
-    def _conceal_writes(self, memory: Memory, nodes: set[Node]) -> Memory:
-        written: dict[int, int] = {}
-        for node in nodes & self.records.keys():
-            for write in self.records[node].writes:
-                written[write.base] = written.get(write.base, 0) | write.written
-        return {base: concealed(each, written[base]) if base in written else each for base, each in memory.items()}
-
-    def _meet(self, states: list[State], parted: list[Divergence], same: list[Op | None]) -> State:
-        """`same` has, for each phi that only passes one value on, that value."""
-        state = states[0]
-        for other in states[1:]:
-            state = self._merge(state, other, join)
-        if not parted:
-            return state
-        memory = self._conceal_writes(state.memory, {node for each in parted for node in each.controlled})
-        phis = [
-            value if op and not self.values[op].secret else conceal(value)
-            for op, value in zip(same, state.phis, strict=True)
-        ]
-        return state._replace(memory=memory, phis=phis)
-
-    def _merge(self, first: State, second: State, combine: Combine) -> State:
-        sharper = {}
-        for op, value in first.sharper.items():
-            if other := second.sharper.get(op):
-                both = sharper[op] = combine(value, other)
-                if both is not value and self.values[op].secret:  # each side of a secret branch may have known it
-                    sharper[op] = both._replace(secret=both.secret | self.values[op].secret & both.maybe & ~both.ones)
-        facts = (
-            first.facts if first.facts is second.facts else {test: None for test in first.facts if test in second.facts}
-        )
-        phis = [combine(one, other) for one, other in zip(first.phis, second.phis, strict=True)]
-        return State(merge_memory(first.memory, second.memory, combine), sharper, facts, phis)
-
-    def _block(self, node: Node, state: State | None) -> None:
-        self._leaving[node] = {}
-        if state is None:
-            self.records.pop(node, None)
-            return
-        self.spend(len(node.ops) + len(node.phis) + 1)
-        values, interpreter = self.values, self.interpreter
-        general = {op: values[op] for op in state.sharper}
-        values.update(state.sharper)
-        values.update(zip(node.phis, state.phis, strict=True))
-        for phi in node.phis:
-            if phi in self.program.anchors:
-                interpreter.place_on_stack(phi)
-        interpreter.enter(state.memory, state.facts)
-        self.records[node] = interpreter.record
-        if interpreter.run(node):
-            self._leave(node, state._replace(memory=interpreter.memory))
-        elif node.successors and self.program.body.function.blocks[node.label].landing_pad is not None:
-            self._send(node, node.successors[-1], state._replace(memory=interpreter.memory), {})
-        values.update(general)
-
-    def _leave(self, node: Node, state: State) -> None:
-        last = node.ops[-1] if node.ops else None
-        kind = last and last.kind
-        successors: list[Node | None] = [None] if kind is Kind.RETURN else [*node.successors]
-        if last and kind in (Kind.BRANCH, Kind.SWITCH):
-            chooser = self.values[last.args[0]]
-            if chooser.secret and self.tracks_control and node not in self.divergences:
-                self.divergences[node] = self.flow.divergence(node)
-            if kind is Kind.BRANCH and successors[0] is not successors[1]:
-                self._branch(node, last.args[0], state)
-                return
-            if (only := sole_pointer(chooser)) and only.base == DATA and only.low == only.high:
-                successors = [each for each in node.successors if each.label == only.low] or successors
-        for successor in successors:
-            self._send(node, successor, state, {})
-
-    def _branch(self, node: Node, condition: Op, state: State) -> None:
-        test, chooser = test_of(condition), self.values[condition]
-        for successor, taken in zip(node.successors, (1, 0), strict=True):
-            if chooser.low == chooser.high != taken:
-                continue
-            if test is None:
-                self._send(node, successor, state, {})
-                continue
-            holds = test if taken else negated(test)
-            if (sharper := self.interpreter.registers.assuming(holds, node)) is not None:
-                self._send(node, successor, state._replace(facts=state.facts | {holds: None}), sharper)
-                if chooser.secret:
-                    self.guarded.setdefault(node, set()).update(sharper)
-
-    def _operands(self, node: Node, successor: Node | None) -> list[Op]:
-        if successor is None:
-            return node.ops[-1].args
-        index = successor.predecessors.index(node)
-        return [phi.args[index] for phi in successor.phis]
-
-    def _send(self, node: Node, successor: Node | None, state: State, sharper: dict[Op, Value]) -> None:
-        phis = [sharper.get(op) or self.values.get(op, PUBLIC) for op in self._operands(node, successor)]
-        self._leaving[node][successor] = State(
-            state.memory, state.sharper | sharper if sharper else state.sharper, state.facts, phis
-        )
-
     def _loop(self, loop: Loop) -> None:
         self._forget(loop)
         entry = self._arrive(loop.head, loop.head.predecessors)
         if entry is None and loop.is_natural:
             return
         counted = self._count(loop, entry) if entry and loop.is_natural else {}
+        if entry and self._is_worth_unrolling(loop):
+            if self._unroll(loop, entry):
+                return
+            self.endless.add(loop)
+            self._forget(loop)
+            counted = self._count(loop, entry)
         reached = self._iterate(loop, counted, {})
         arriving = self._arrive(loop.head, loop.head.predecessors)
         if reached and arriving and (narrowed := self._narrowed(loop, reached, arriving)):
             self._forget(loop)  # stores at the widened addresses have spoilt memory
             self._iterate(loop, counted, narrowed)
+
+    def _is_worth_unrolling(self, loop: Loop) -> bool:
+        if not loop.is_natural or loop in self.endless:
+            return False
+        counting = self.interpreter.counting
+        if loop not in counting.bounded:
+            return True
+        ops = [op for node in loop.nodes for op in node.ops]
+        last = counting.last[loop]
+        return last < _MOST_UNDECIDED and last * len(ops) < _SHORT and all(op.kind is not Kind.CALL for op in ops)
+
+    def _unroll(self, loop: Loop, entry: State) -> bool:
+        """Whether the loop came to an end. Its values, records and exits then cover all iterations."""
+        counting, start = self.interpreter.counting, self.steps
+        inside = [op for node in loop.nodes for op in (*node.phis, *node.ops)]
+        latches = [node for node in loop.head.predecessors if node in loop.nodes]
+        values: dict[Op, Value] = {}
+        records: dict[Node, Record] = {}
+        exits: dict[Node, dict[Node | None, State]] = {}
+        state: State | None = entry
+        undecided = 0
+        for iteration in range(counting.last[loop] + 1):
+            counting.forget(loop.head.phis)
+            self._block(loop.head, state)
+            self._parts(loop.rest)
+            self._add_iteration(loop, values, records)
+            undecided += self._add_exits(loop, entry, exits)
+            state = self._arrive(loop.head, latches)
+            if state is None:
+                break
+            if iteration == _MOST_UNROLLED or undecided > _MOST_UNDECIDED or self.steps - start > _LONGEST_TRIAL:
+                return False
+            outer = {op: value for op, value in state.sharper.items() if self.flow.home.get(op) not in loop.nodes}
+            state = state._replace(sharper=outer, facts=entry.facts)
+        self._forget(loop)
+        counting.forget(inside)
+        self.values.update(values)
+        self.records |= records
+        self._leaving |= exits
+        return True
+
+    def _add_iteration(self, loop: Loop, values: dict[Op, Value], records: dict[Node, Record]) -> None:
+        for node in loop.nodes & self.records.keys():
+            records.setdefault(node, Record()).include(self.records[node])
+            for op in (*node.phis, *node.ops):
+                if value := self.values.get(op):
+                    values[op] = join(values.get(op, value), value)
+
+    def _add_exits(self, loop: Loop, entry: State, exits: dict[Node, dict[Node | None, State]]) -> bool:
+        """Whether this iteration may be the last."""
+        taken = [(node, to) for node in loop.nodes for to in self._leaving.get(node, ()) if to not in loop.nodes]
+        for node, to in taken:
+            state = self._leaving[node][to]
+            now = {op: self.values[op] for op in self.flow.escaping(loop) if op in self.values}
+            state = state._replace(sharper=now | state.sharper, facts=entry.facts)
+            earlier = exits.setdefault(node, {}).get(to)
+            exits[node][to] = self._merge(earlier, state, join) if earlier else state
+        return any(to in self.flow.returning for _, to in taken)
 
     def _forget(self, loop: Loop) -> None:
         for node in loop.nodes:
