@@ -76,7 +76,7 @@ _INFO = iced.InstructionInfoFactory()
 
 
 @cache
-def locate(register: int) -> tuple[Location, int] | None:
+def locate(register: iced.Register) -> tuple[Location, int] | None:
     """The location that holds one of iced's registers, and the register's width in bits."""
     full, bits = iced.RegisterExt.full_register(register), 8 * iced.RegisterExt.size(register)
     for first, count, location in (

@@ -10,7 +10,7 @@ from lifter.decode import shape
 from lifter.elf import Image
 from lifter.listing import Function, Instruction
 from lifter.liveness import leaves_function, tail_call
-from lifter.plausible import read_as_data, looks_like_code
+from lifter.plausible import looks_like_code, read_as_data
 from lifter.recover import Knowledge, recover
 from lifter.solver import settle
 from lifter.tables import TableReader

@@ -11,7 +11,7 @@ from lifter.terms import REFERENCE, THREAD, ZERO, Effects, Term, apply, const, i
 _HIGH_BYTES = (Register.AH, Register.CH, Register.DH, Register.BH)
 
 
-def register(which: int) -> Term:
+def register(which: Register) -> Term:
     located = locate(which)
     if located is None:
         return ZERO
@@ -19,7 +19,7 @@ def register(which: int) -> Term:
     return low(apply(Kind.SHR, 64, read(location), const(8)) if which in _HIGH_BYTES else read(location), bits)
 
 
-def write_register(effects: Effects, which: int, value: Term) -> None:
+def write_register(effects: Effects, which: Register, value: Term) -> None:
     located = locate(which)
     if located is not None:
         location, bits = located
@@ -46,7 +46,7 @@ def address(decoded: iced.Instruction, used: iced.UsedMemory | None = None) -> T
     return apply(Kind.ADD, 64, THREAD, total) if segment in (Register.FS, Register.GS) else total
 
 
-def memory_bits(size: int) -> int:
+def memory_bits(size: iced.MemorySize) -> int:
     return 8 * iced.MemorySizeExt.size(size)
 
 

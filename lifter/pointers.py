@@ -111,7 +111,7 @@ class _Reader:
             elif op.kind is Kind.STORE and op.args[0] in self.ours:
                 uses.stores.append((self.pointer(op.args[0]), self.pointer(op.args[1]), op.bits // 8))
                 continue
-            elif op.kind in _LOOKS_ONLY or op.kind is Kind.OR and unmasked(op) is not op:
+            elif op.kind in _LOOKS_ONLY or (op.kind is Kind.OR and unmasked(op) is not op):
                 continue
             uses.escapes.update(self.pointer(arg) for arg in handed_out if arg in self.ours)
         direct = {op.args[0] for op in self.body.ops() if op.kind in (Kind.LOAD, Kind.STORE, Kind.CALL)}

@@ -36,7 +36,8 @@ class _Printer:
 
     def _node(self, node: Node) -> Iterator[str]:
         depth = f", loop depth {node.depth}" if node.depth else ""
-        yield f"\n{_label(node.label)}:  ; from {', '.join(_label(before.label) for before in node.predecessors)}{depth}"
+        before = ", ".join(_label(before.label) for before in node.predecessors)
+        yield f"\n{_label(node.label)}:  ; from {before}{depth}"
         yield from (f"    {self._op(phi)}" for phi in node.phis)
         ops = defaultdict(list)
         for op in node.ops:

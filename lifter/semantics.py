@@ -1,7 +1,7 @@
 """The recipe for any instruction. Each distinct encoding is lifted once.
 
 Integer instructions come from VEX and vector moves from `lifter.vector`. Whatever neither covers becomes opaque
-operations from exactly the registers and memory it reads to exactly those it writes, so no instruction stops the lifter.
+operations from exactly the registers and memory it reads to those it writes, so no instruction stops the lifter.
 """
 
 from functools import cache

@@ -7,7 +7,7 @@ for it: its own wrong paths, whatever a caller in the library passes, and, for a
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from analyses.findings import Leak, Verdict
+from analyses.findings import Leak, LeakKind, Verdict
 from analyses.spectre.assumptions import SHARED
 from analyses.spectre.flow import OWN_SOURCE, FlowGraph, Link
 from analyses.spectre.program import Program
@@ -35,7 +35,7 @@ def check(program: Program) -> Verdict:
 
     def visit(address: int) -> Iterator[int]:
         search = _Search(program, summaries, address, inherited[address])
-        found = {}
+        found: dict[tuple[int, LeakKind], Leak] = {}
         for demand in search.graph.demands:
             story = search.story(demand.links)
             if story is None:

@@ -8,6 +8,7 @@ indirect targets and the operands of variable-latency instructions are sinks.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from analyses.findings import LeakKind
 from analyses.frequency import frequencies
@@ -93,7 +94,7 @@ class _Reducer:
         """Appends its segments, and returns the indices of the first and the last."""
         code = [] if node.label == START else self.body.function.blocks[node.label].instructions
         addresses = [instruction.address for instruction in code if instruction.code != ENDBR64]
-        following = dict(zip(addresses, addresses[1:], strict=False))
+        following = dict(pairwise(addresses))
         first = len(self.segments)
         unwinds = any(op.kind is Kind.CALL and op.detail.unwinds for op in node.ops[:2])
         self._open(Segment(node.label, addresses[0] if addresses and not unwinds else None, weight, node.depth))
