@@ -68,6 +68,7 @@ void depart(struct call *call, struct away *away, char *stack_arguments)
     away->was_lending = thread.lending;
     away->is_handler = call->handler_mask;
     signal_mask mask = away->is_handler ? *call->handler_mask : call->visit->mask;
+    call->visit->stack->away = true;
     _pthread_cleanup_push(&away->cleanup, abandon, away);
     set_key(thread.lending = needs_key(call));
     if (blocking || away->is_handler)
@@ -83,6 +84,7 @@ void come_back(struct call *call, struct away *away)
     unlist(&away->cleanup);
     thread.lending = away->was_lending;
     thread.current = away->visit->stack;
+    thread.current->away = false;
     set_key(true);
     copy(&call->registers, &away->registers, sizeof call->registers);
 }
@@ -98,5 +100,8 @@ void call_back(struct call *call, const struct site *site, const uint64_t *frame
     /* After a tail call from the outermost function, the stack arguments are those that the gate copied. */
     if (*frame == (uintptr_t)visit_return)
         call->site.stack_bytes = call->visit->gate->stack_bytes;
+    if (thread.forwarding)
+        call->site.vectors |= site->forwarded;
     run_outside(call);
+    thread.forwarding = true;
 }

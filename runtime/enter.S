@@ -45,9 +45,13 @@ leave_gate:
     load_arguments rbx
     call [rbp + 8]
 label visit_return
-    mov r11, [rbx + VISIT_GATE]
-    movzx r11d, byte ptr [r11 + GATE_RESULTS]
-    call clear_registers
+    mov rcx, [rbx + VISIT_GATE]
+    movzx r11d, byte ptr [rcx + GATE_RESULTS]
+    mov rsi, qword ptr [rip + thread@GOTTPOFF]
+    cmp byte ptr fs:[rsi + THREAD_FORWARDING], 0
+    je 2f
+    or r11b, [rcx + GATE_FORWARDED]
+2:  call clear_registers
     mov rsp, rbx
     mov [rbx + REGISTERS_RAX], rax
     mov [rbx + 16], rdx

@@ -32,6 +32,7 @@ struct gate {
     uint8_t results;
     uint8_t private_heap;
     uint8_t scratch_count;
+    uint8_t forwarded; /* further results, if they come from the application */
     struct scratch {
         uint8_t pointer, size_argument;
         uint64_t size; /* if size_argument is NO_ARGUMENT */
@@ -44,7 +45,8 @@ struct site {
     uint8_t certain;  /* how many of them surely are arguments */
     uint8_t vectors;  /* a bit for each vector register that it gets */
     uint8_t trusted;  /* the callee is the C library, and keeps the key */
-    uint32_t stack_bytes;
+    uint8_t forwarded; /* further vectors, if they come from the application */
+    uint16_t stack_bytes;
 };
 
 struct stack { /* lies just above the stack itself, in ordinary memory */
@@ -53,6 +55,7 @@ struct stack { /* lies just above the stack itself, in ordinary memory */
     char *scratch;
     size_t scratch_size;
     bool deep; /* a signal has left a frame on it */
+    bool away; /* its visit is waiting for a callback */
 };
 
 struct visit { /* on the application's stack */
@@ -81,7 +84,8 @@ struct call { /* from the library to the application; on the protected stack */
 
 struct thread {
     struct stack *current, *stacks;
-    bool lending; /* application code is running with the key open */
+    bool forwarding; /* the latest call through a pointer that the application may set did go to the application */
+    bool lending;    /* application code is running with the key open */
 };
 
 struct library {
@@ -91,6 +95,8 @@ struct library {
 };
 
 _Static_assert(offsetof(struct gate, results) == GATE_RESULTS && sizeof(struct gate) == 16, "gate");
+_Static_assert(offsetof(struct gate, forwarded) == GATE_FORWARDED, "gate");
+_Static_assert(offsetof(struct thread, forwarding) == THREAD_FORWARDING, "thread");
 _Static_assert(offsetof(struct visit, gate) == VISIT_GATE && sizeof(struct visit) == VISIT_SIZE, "visit");
 _Static_assert(offsetof(struct visit, rax) == REGISTERS_RAX && offsetof(struct visit, r10) == REGISTERS_R10, "visit");
 _Static_assert(offsetof(struct registers, vectors) == REGISTERS_VECTORS, "registers");
@@ -121,7 +127,7 @@ void borrow_buffers(struct visit *visit, uint64_t *stack_arguments);
 void return_buffers(struct visit *visit);
 
 /* signals.c */
-extern bool blocking; /* signals wait until a visit ends; otherwise they are relayed */
+extern bool blocking, relaying; /* without a key, neither is needed */
 void start_signals(void);
 void hold_signals(signal_mask *previous);
 void set_signal_mask(signal_mask mask);

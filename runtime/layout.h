@@ -13,7 +13,10 @@
 /* From a visit to the frame pointer of its gate, past the application's callee-saved registers. */
 #define VISIT_FRAME (VISIT_SIZE + 40)
 
+#define THREAD_FORWARDING 16
+
 #define GATE_RESULTS 8
+#define GATE_FORWARDED 11
 #define RESULT_RAX 1
 #define RESULT_RDX 2
 #define RESULT_XMM0 4
@@ -23,7 +26,7 @@
 #define CALL_TARGET 192
 #define CALL_VISIT 200
 #define CALL_ROOM 208
-#define CALL_STACK_BYTES 228
+#define CALL_STACK_BYTES 230
 #define CALL_SIZE 240
 #define AWAY_SIZE 248
 

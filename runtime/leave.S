@@ -21,6 +21,9 @@ exported stanch_call_out
     mov rax, r11
     sub rax, [rcx]
     cmp rax, [rcx + 8]
+    jae 2f
+    mov rax, qword ptr [rip + thread@GOTTPOFF]
+    mov byte ptr fs:[rax + THREAD_FORWARDING], 0
 2:  restore rcx
     restore rax
     jae call_out
@@ -79,7 +82,7 @@ internal run_outside
     mov r13, [r12 + CALL_ROOM]
     sub r13, AWAY_SIZE
     and r13, -16
-    mov eax, [r12 + CALL_STACK_BYTES]
+    movzx eax, word ptr [r12 + CALL_STACK_BYTES]
     lea rdx, [r13 - 16]
     sub rdx, rax
     and rdx, -64

@@ -2,6 +2,7 @@
  *
  * By default a visit blocks them. With STANCH_SIGNALS=relay, every handler is wrapped in a thunk (relay.S) that takes
  * it to the application's stack, and a visit makes no system call. Memory faults cannot wait, and are always relayed.
+ * Without a key a handler can run where it lands, and by default does.
  */
 #include "internal.h"
 
@@ -43,7 +44,7 @@ struct frame { /* the kernel's; the floating-point state lies above it */
     siginfo_t info;
 };
 
-bool blocking = true;
+bool blocking, relaying;
 struct handler handlers[HANDLER_COUNT];
 static unsigned handler_count;
 extern char thunks[] __attribute__((visibility("hidden")));
@@ -178,7 +179,9 @@ void relay_signal(int number, const struct handler *handler, struct frame *frame
         .handler_mask = &mask,
     };
     thread.current->deep = true;
+    bool forwarding = thread.forwarding;
     run_outside(&call);
+    thread.forwarding = forwarding;
 }
 
 /* The application reaches the next three only if this library precedes the C library. */
@@ -187,7 +190,7 @@ static void *libc_restorer;
 static int our_sigaction(int number, const struct sigaction *action, struct sigaction *previous)
 {
     struct sigaction wrapped;
-    if (action && !blocking) {
+    if (action && relaying) {
         struct action plain = {action->sa_handler, action->sa_flags, libc_restorer, action->sa_mask.__val[0]};
         wrap(&plain);
         wrapped = *action;
@@ -219,7 +222,7 @@ static sighandler_t install(int number, sighandler_t function, int flags)
 
 EXPORT sighandler_t signal(int number, sighandler_t function)
 {
-    return blocking ? ssignal(number, function) : install(number, function, SA_RESTART);
+    return relaying ? install(number, function, SA_RESTART) : ssignal(number, function);
 }
 
 EXPORT sighandler_t __sysv_signal(int number, sighandler_t function)
@@ -252,14 +255,18 @@ static void provoke_libc_handlers(void)
 void start_signals(void)
 {
     const char *mode = secure_getenv("STANCH_SIGNALS");
-    if (!mode || !*mode || !strcmp(mode, "block"))
+    if (!mode || !*mode) {
+        blocking = key_bits;
+        return;
+    }
+    if ((blocking = !strcmp(mode, "block")))
         return;
     if (strcmp(mode, "relay"))
         die("STANCH_SIGNALS must be block or relay");
     if (dlsym(RTLD_DEFAULT, "sigaction") != our_sigaction)
         die("STANCH_SIGNALS=relay needs libstanch.so ahead of the C library: link with it, or name it in LD_PRELOAD");
     provoke_libc_handlers();
-    blocking = false;
+    relaying = true;
     for (int number = 1; number < NSIG; number++)
         wrap_installed(number);
 }

@@ -1,6 +1,7 @@
 /* Protected stacks. A thread has one for each visit that it has ever had open at the same time. */
 #include "internal.h"
 
+#include <signal.h>
 #include <sys/mman.h>
 
 #define GUARD_SIZE ((size_t)1 << 20)
@@ -87,11 +88,22 @@ static struct stack *new_stack(struct visit *visit)
     return stack;
 }
 
+/* A handler that ran where it landed may have left by a longjmp. The application is then back above that visit. */
+static bool was_jumped_out_of(const struct stack *stack, const struct visit *visit)
+{
+    stack_t alternate;
+    if (blocking || relaying || stack->away || visit < stack->visit)
+        return false;
+    return !SYSTEM_CALL(sigaltstack, NULL, &alternate, 0, 0) && !(alternate.ss_flags & SS_ONSTACK);
+}
+
 struct stack *take_stack(struct visit *visit)
 {
     for (struct stack *stack = thread.stacks; stack; stack = stack->next)
-        if (!stack->visit) {
+        if (!stack->visit || was_jumped_out_of(stack, visit)) {
+            stack->deep |= stack->visit != NULL;
             stack->visit = visit;
+            stack->away = false;
             return stack;
         }
     return new_stack(visit);
@@ -100,7 +112,7 @@ struct stack *take_stack(struct visit *visit)
 void release_stack(struct stack *stack, size_t largest_frame)
 {
     if (!key_bits) {
-        if (blocking || stack->deep || !largest_frame || largest_frame > STACK_SIZE / 2)
+        if (stack->deep || !largest_frame || largest_frame > STACK_SIZE / 2)
             wipe_all(stack);
         else
             wipe_frames(stack, largest_frame);

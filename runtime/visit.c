@@ -15,6 +15,7 @@ uint64_t *begin_visit(struct visit *visit, const char *continuation, const uint6
     const struct gate *gate = visit->gate = gate_of(continuation);
     if (blocking)
         hold_signals(&visit->mask);
+    thread.forwarding = false;
     visit->loans = NULL;
     visit->abandoned = false;
     visit->previous = thread.current;

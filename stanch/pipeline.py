@@ -11,6 +11,7 @@ from rewriter.additions import Additions, Copy
 from rewriter.calls import callers_of
 from rewriter.link import link
 from rewriter.spectre import protect
+from stanch import isolation
 from stanch.options import Options, Progress
 from stanch.results import Analysis, Hardening
 from stanch.scope import start_analysis
@@ -52,6 +53,8 @@ def harden(data: bytes, options: Options, progress: Progress) -> Hardening:
     stubbed = {address for address, copy in run.copies.items() if copy.stub}
     callers = callers_of(before.library, stubbed, before.scope)
     linked = link(before.library, run.copies.values(), callers, run.additions)
+    if options.isolate != "off":
+        linked = isolation.remove_strays(before.library, linked)
     run.program = None
     unchanged = linked.output == data
     after = before if unchanged else analyse(linked.output, options, lambda step: progress(f"output: {step}"))
@@ -86,5 +89,17 @@ def _protect_from_spectre(run: _Run) -> None:
         run.notes.append(note)
 
 
-_CHECKS = (_check_spectre,)
-_REPAIRS = (_protect_from_spectre,)
+def _check_isolation(run: _Run) -> None:
+    run.analysis.add(isolation.check(run.analysis, run.options))
+
+
+def _isolate(run: _Run) -> None:
+    isolated = isolation.protect(run.analysis, run.library, run.copies, run.additions, run.options)
+    run.copies, run.companions = isolated.copies, isolated.companions
+    run.reasons |= isolated.reasons
+    run.notes += isolated.notes
+    run.warnings += isolated.warnings
+
+
+_CHECKS = (_check_spectre, _check_isolation)
+_REPAIRS = (_protect_from_spectre, _isolate)

@@ -8,11 +8,9 @@ trusted to do what a record says.
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from iced_x86 import Mnemonic
-
 from analyses.findings import Leak, LeakKind, Verdict
-from analyses.isolation.libc import LONG_JUMPS
-from analyses.isolation.plan import Call, Level, Plan, attaching_initialisers, plan_isolation
+from analyses.isolation.limits import ALWAYS, limits
+from analyses.isolation.plan import Level, Plan, attaching_initialisers, entries_to_isolate, plan_isolation
 from analyses.isolation.records import Gate, read_gate
 from analyses.isolation.stray import stray_sequences
 from analyses.policy import Policy
@@ -28,32 +26,24 @@ POINT_AT_RECORD = b"\x0f\x1f\x05\0\0\0\0"
 """`nop [rip + record]`, which follows a gate's call."""
 
 _LONGEST_WAY_IN = 6
-_NAMED = 5
-_ASSUMPTIONS = (
-    "Isolation does not stop an attacker who can already run code in the process, or write to its memory.",
-    "The host can still read the library's globals and thread-local data, and the contexts and buffers that it owns.",
-    "Isolation leaves the registers that may carry a result or a callback's arguments. It takes a vector register for"
-    " one only if the function does floating-point arithmetic or has no other use for the value.",
-)
+_NO_GATE = "its callers outside the library enter without a gate"
 
 
 def check_isolation(library: Library, scope: set[int], level: Level, policy: Policy | None, jobs: int) -> Verdict:
-    plan = plan_isolation(library, scope, level, policy, jobs)
-    verdict = Verdict(assumptions=[*_ASSUMPTIONS, *exceptions(library, plan), *_fallback(library)])
-    bypasses = dict(_bypasses(library, plan))
-    attached = bool(attaching_initialisers(library))
-    for entry in sorted(plan.gates.keys() | plan.refused.keys()):
-        found = _gate_at(library.image, entry) if attached else None
-        if found is None:
-            fault = "its callers outside the library enter without a gate"
-        else:
-            fault = (
-                plan.refused.get(entry) or _shortfall(found, plan.gates[entry]) or _reached(library, entry, bypasses)
-            )
+    verdict = Verdict(assumptions=list(ALWAYS))
+    faults: dict[int, str | None] = dict.fromkeys(sorted(entries_to_isolate(library, scope)), _NO_GATE)
+    if attaching_initialisers(library):
+        plan = plan_isolation(library, scope, level, policy, jobs)
+        verdict.assumptions += limits(library, plan)
+        bypasses = dict(_bypasses(library, plan))
+        for entry in faults:
+            if found := _gate_at(library.image, entry):
+                fault = plan.refused.get(entry) or _shortfall(found, plan.gates[entry])
+                faults[entry] = fault or _reached(library, entry, bypasses)
+    for entry, fault in faults.items():
         if fault:
             verdict.leaks.append(Leak(LeakKind.UNISOLATED_ENTRY, entry, entry, (entry,), fault, entry_points=(entry,)))
     verdict.leaks += _strays(library, scope)
-    verdict.unknown = {address: why for address in sorted(scope) if (why := library.functions[address].unknown)}
     return verdict
 
 
@@ -79,7 +69,7 @@ def _gate_at(image: Image, address: int) -> Gate | None:
 def _shortfall(found: Gate, needed: Gate) -> str | None:
     if found.stack_bytes < needed.stack_bytes:
         return "its gate copies too few stack arguments"
-    if kept := found.results & ~needed.results:
+    if kept := found.results & ~needed.results | found.forwarded & ~(needed.results | needed.forwarded):
         return f"its gate does not clear {(kept.name or '').lower().replace('|', ' or ')}"
     if needed.private_heap and not found.private_heap:
         return "its gate does not protect the allocations that the policy declares private"
@@ -106,51 +96,15 @@ def _reached(library: Library, entry: int, bypasses: dict[int, str]) -> str | No
 
 
 def _strays(library: Library, scope: set[int]) -> Iterator[Leak]:
-    """Each goes to the function that holds it, or else to the one before it."""
+    """Each goes to the instruction that holds it, or else to the function before it."""
     functions = sorted(scope)
-    for address, name in stray_sequences(library.image) if functions else ():
+    for address, name in stray_sequences(library.image):
         holders = (
-            function
+            (function, each.address)
             for function in functions
             for each in library.functions[function].instructions()
             if 0 <= address - each.address < len(each.code)
         )
-        function = next(holders, functions[max(bisect_right(functions, address) - 1, 0)])
-        source = f"a stray {name} byte sequence, which could open the key"
-        yield Leak(LeakKind.UNISOLATED_ENTRY, function, address, (address,), source)
-
-
-def exceptions(library: Library, plan: Plan) -> Iterator[str]:
-    """Where this library's isolation falls short of the rule, or rests on a guess."""
-
-    def named(calls: set[Call] | list[Call]) -> str:
-        names = sorted({library.name(function) for function, _ in calls})
-        return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
-
-    if plan.readable:
-        yield f"Memory allocated by {named(plan.readable)} stays readable, since it may be handed to the host."
-    if plan.callbacks:
-        known = f" That is so in {named(plan.lending)}." if plan.lending else ""
-        yield f"A callback that is handed a buffer on the library's stack runs with the key open.{known}"
-    if plan.doubtful:
-        yield (
-            f"A stack address left in an argument register by {named(plan.doubtful)} is taken to be no argument:"
-            " a callback that uses it faults."
-        )
-    jumping = [
-        (function, call.address)
-        for function in plan.inside
-        for call, callees in library.calls(library.functions[function])
-        if LONG_JUMPS.intersection(callees.imports)
-    ]
-    if jumping:
-        yield f"The key stays open if {named(jumping)} jumps to a context that the host saved."
-
-
-def _fallback(library: Library) -> Iterator[str]:
-    for initialiser in attaching_initialisers(library):
-        for address in library.called_by(initialiser):
-            for each in library.functions[address].instructions():
-                is_flag = shape(each.code).decoded.mnemonic == Mnemonic.LEA and each.reference is not None
-                if is_flag and library.image.read(each.reference or 0, 1) == b"\0":
-                    yield "Without protection keys, this library only wipes its stack and registers after each call."
+        function, start = next(holders, (functions[max(bisect_right(functions, address) - 1, 0)], address))
+        source = f"a stray {name} byte sequence at {address:#x}, which could open the key"
+        yield Leak(LeakKind.UNISOLATED_ENTRY, function, start, (start,), source)

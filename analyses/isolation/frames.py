@@ -20,7 +20,7 @@ from lifter.solver import settle
 
 FORWARDED = 128
 """The bytes of stack arguments that a tail call to foreign code is taken to pass on."""
-MOST_COPIED = 1 << 16
+MOST_COPIED = 1 << 15
 _PAGE = 4096
 _RED_ZONE = 128
 _SAVED = frozenset(registers.members(registers.CALLEE_SAVED))
@@ -74,11 +74,11 @@ class Frames:
         found = self._largest[function] + _RED_ZONE
         return found + -found % _PAGE if found < 1 << 30 else 0
 
-    def outgoing_bytes(self, function: int, call: int) -> int:
-        """Those of a tail call are whatever some caller in the library gave this function."""
+    def outgoing_bytes(self, function: int, call: int, may_forward: bool) -> int:
+        """Those of a tail call that may forward some are whatever a caller in the library gave this function."""
         own = self._facts[function].outgoing
-        if call in own:
-            return own[call]
+        if call in own or not may_forward:
+            return own.get(call, 0)
         passing = postorder([function], self._tail_callers)
         sizes = (self._facts[caller].given.get(callee, 0) for callee in passing for caller in self._callers[callee])
         return max(sizes, default=0)
@@ -184,11 +184,10 @@ def _dead_stores(body: Body, pushes_and_pops: set[int]) -> dict[Slot, int]:
         elif op.kind is Kind.LOAD and op.detail and op.address not in pushes_and_pops:
             loaded.add(op.detail)
     lowest = lowest_objects(body) if stored else {}
-    pushed = {op.detail for op in body.ops() if op.kind is Kind.STORE and op.address in pushes_and_pops}
     return {
         slot: size
         for slot, size in stored.items()
-        if slot in pushed or (slot not in loaded and slot.offset < lowest.get(slot.anchor, UNBOUNDED))
+        if slot not in loaded and slot.offset < lowest.get(slot.anchor, UNBOUNDED)
     }
 
 
@@ -196,4 +195,4 @@ def _outgoing(stack: Slot | None, dead: dict[Slot, int]) -> int:
     size = 0
     while stack and (step := dead.get(Slot(stack.anchor, stack.offset + 8 + size))) and size < MOST_COPIED:
         size += step + -step % 8
-    return size
+    return min(size, MOST_COPIED)

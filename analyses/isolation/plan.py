@@ -4,6 +4,7 @@ This is RoboCop's wrapper (section 5.1), worked out from machine code instead of
 """
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal
 
 from iced_x86 import Mnemonic
@@ -54,11 +55,10 @@ def entries_to_isolate(library: Library, scope: set[int]) -> set[int]:
     handed_out = {symbol.address for symbol in image.exports} | set(image.initialisers)
     handed_out |= {each.target for each in image.relocations.values() if each.target is not None}
     for function in library.functions.values():
-        code = list(function.instructions())
         # A copy takes the address of another's inner entry only to call it.
         handed_out |= {
             each.reference
-            for each, following in zip(code, code[1:], strict=False)
+            for each, following in pairwise(function.instructions())
             if each.reference in library.entries and following.code != _CHOOSE_TARGET
             if shape(each.code).decoded.mnemonic == Mnemonic.LEA and each.reference is not None
         }
@@ -114,13 +114,14 @@ def _gate(
     if found is None and declared is None:
         return None
     stack_bytes = max(found or 0, 8 * (len(declared.args) - 6) if declared else 0)
-    results = signatures.results(entry)
+    results, forwarded = signatures.results(entry), signatures.forwarded(entry)
     if declared and declared.result_registers is not None:
-        results = Results(sum({Results[name.upper()] for name in declared.result_registers}))
+        results, forwarded = Results(sum({Results[name.upper()] for name in declared.result_registers})), Results(0)
     elif level == "read":
         results |= _ABI_RESULTS
     scratch = tuple(_scratch(declared, name) for name in declared.scratch) if declared and level == "concurrent" else ()
-    return Gate(stack_bytes, frames.largest_frame(entry), results, bool(declared and declared.private_heap), scratch)
+    private_heap = bool(declared and declared.private_heap)
+    return Gate(stack_bytes, frames.largest_frame(entry), results, private_heap, scratch, forwarded)
 
 
 def _scratch(declared: FunctionPolicy, name: str) -> Scratch:
@@ -143,11 +144,11 @@ def _is_callback(library: Library, function: Function, call: Instruction, callee
 
 
 def _add_callback(plan: Plan, call: Call, signatures: Signatures, frames: Frames) -> None:
-    possible, certain, vectors = signatures.arguments(*call)
-    stack_bytes, pointers = frames.outgoing_bytes(*call), frames.frame_pointers(*call)
+    possible, certain, vectors, forwarded = signatures.arguments(*call)
+    stack_bytes, pointers = frames.outgoing_bytes(*call, may_forward=possible == 6), frames.frame_pointers(*call)
     if stack_bytes and possible == 6:
         certain = 6
-    plan.callbacks[call] = Site(possible, certain, vectors, stack_bytes)
+    plan.callbacks[call] = Site(possible, certain, vectors, forwarded, stack_bytes)
     if pointers % (1 << certain):
         plan.lending.append(call)
     elif pointers % (1 << possible):

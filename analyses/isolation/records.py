@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from lifter.elf import Image
 
-_GATE = struct.Struct("<IIB?B5x")
+_GATE = struct.Struct("<IIB?BB4x")
 _SCRATCH = struct.Struct("<BB6xQ")
-_SITE = struct.Struct("<BBBxI")
+_SITE = struct.Struct("<BBBxBxH")
 NO_ARGUMENT = 0xFF
 
 
@@ -38,9 +38,12 @@ class Gate(NamedTuple):
     results: Results
     private_heap: bool
     scratch: tuple[Scratch, ...]
+    forwarded: Results
+    """Further results, which count only if a callback into the application left them."""
 
     def encode(self) -> bytes:
-        return _GATE.pack(*self[:-1], len(self.scratch)) + b"".join(_SCRATCH.pack(*each) for each in self.scratch)
+        head = _GATE.pack(*self[:4], len(self.scratch), self.forwarded)
+        return head + b"".join(_SCRATCH.pack(*each) for each in self.scratch)
 
 
 class Site(NamedTuple):
@@ -50,6 +53,8 @@ class Site(NamedTuple):
     """How many of them surely are arguments. If one of these points at the protected stack, the key stays open."""
     vectors: int
     """A bit for each vector register that it gets."""
+    forwarded: int
+    """Further ones, which count only if a callback into the application left them."""
     stack_bytes: int
 
     def encode(self) -> bytes:
@@ -60,9 +65,9 @@ def read_gate(image: Image, address: int) -> Gate | None:
     head = image.read(address, _GATE.size)
     if len(head) < _GATE.size or not image.is_read_only(address, _GATE.size):
         return None
-    stack_bytes, largest_frame, results, private_heap, count = _GATE.unpack(head)
+    stack_bytes, largest_frame, results, private_heap, count, forwarded = _GATE.unpack(head)
     rest = image.read(address + _GATE.size, count * _SCRATCH.size)
     if len(rest) < count * _SCRATCH.size:
         return None
     scratch = tuple(map(Scratch._make, _SCRATCH.iter_unpack(rest)))
-    return Gate(stack_bytes, largest_frame, Results(results), private_heap, scratch)
+    return Gate(stack_bytes, largest_frame, Results(results), private_heap, scratch, Results(forwarded))

@@ -37,6 +37,8 @@ class Arguments(NamedTuple):
     certain: int
     vectors: int
     """A bit for each vector argument."""
+    forwarded: int
+    """Likewise, for those that hold what a call through a pointer returned."""
 
 
 class _State(NamedTuple):
@@ -49,6 +51,8 @@ class _State(NamedTuple):
     written: Mask
     wide: bool
     """On some path, xmm0's value is meant to be wider."""
+    forwarded: Mask = 0
+    """On some path, holds what a call through a pointer left. If that went to a cipher of the library, it is a key."""
 
     def join(self, other: "_State") -> "_State":
         return _State._make(mine | theirs for mine, theirs in zip(self, other, strict=True))
@@ -56,6 +60,8 @@ class _State(NamedTuple):
 
 class _Write(NamedTuple):
     registers: Mask
+    dirty: Mask
+    """Those that do not become a vector of zeros, which clearing leaves as it is."""
     meant: Mask
     placed: Mask
     wide: bool
@@ -73,11 +79,17 @@ class Signatures:
         """The integer registers that some caller surely passes."""
         self._at_return = dict.fromkeys(scope, _NOTHING)
         self._at_call: dict[tuple[int, int], Arguments] = {}
+        # The application may pass one of the library's own functions as a callback.
+        self._returns_floats = any(_floats(library.functions[address]) for address in scope)
         self._callers: dict[int, set[int]] = {address: set() for address in scope}
         for caller in scope:
             for callee in library.called_by(caller):
                 self._callers[callee].add(caller)
-        settle(postorder(sorted(scope), library.called_by), self._visit)
+        order = postorder(sorted(scope), library.called_by)
+        self._writes = dict.fromkeys(scope, 0)
+        """What each function, or a callee, may write."""
+        settle(order, self._find_writes)
+        settle(order, self._visit)
 
     def arguments(self, function: int, call: int) -> Arguments:
         return self._at_call[function, call]
@@ -91,6 +103,22 @@ class Signatures:
         if state.wide and vectors & 1:
             results |= Results.YMM0
         return Results(results)
+
+    def forwarded(self, function: int) -> Results:
+        vectors = self._at_return[function].forwarded >> ZMM0
+        return Results((Results.XMM0 if vectors & 1 else 0) | (Results.XMM1 if vectors & 2 else 0))
+
+    def _find_writes(self, address: int) -> set[int]:
+        writes = _WATCHED if self._library.functions[address].unknown else 0
+        for step in (step for steps in self._steps[address].values() for step in steps):
+            if isinstance(step, _Write):
+                writes |= step.dirty
+            elif (callees := self._library.callees(step)).returns:
+                writes |= _WATCHED if callees.boundary or callees.imports else 0
+                for callee in callees.functions:
+                    writes |= self._writes[callee]
+        changed, self._writes[address] = writes != self._writes[address], writes
+        return self._callers[address] if changed else set()
 
     def _visit(self, address: int) -> Iterator[int]:
         function, steps = self._library.functions[address], self._steps[address]
@@ -119,7 +147,7 @@ class Signatures:
         callees = self._library.callees(call)
         self._at_call[function, call.address] = arguments = _arguments(call, state)
         given = mask_of(*ARGUMENTS[: arguments.certain])
-        after = _after_foreign_code(callees, state)
+        after = self._after_foreign(callees, state)
         for callee in callees.functions:
             if given & ~self._given[callee]:
                 self._given[callee] |= given
@@ -130,28 +158,28 @@ class Signatures:
     def _after_own(self, callee: int, direct: bool, before: _State) -> _State:
         left = self._at_return[callee]
         # The compiler may rely on what a local function leaves alone. A tail call's result may be its argument.
-        kept = ~left.written & (_WATCHED if direct else _VECTOR_RESULTS | 1 << RDX)
+        kept = ~self._writes[callee] & (_WATCHED if direct else _VECTOR_RESULTS | 1 << RDX)
         meant = (left.meant & left.written & _VECTOR_RESULTS) | (before.meant & kept & _VECTOR_ARGUMENTS)
         alive = (before.alive & kept) | (left.alive & left.written & 1 << RDX)
         wide = left.wide or (before.wide and bool(kept >> ZMM0 & 1))
-        return _State(meant, before.placed & kept, alive, before.written | left.written, wide)
+        forwarded = left.forwarded | before.forwarded & kept
+        return _State(meant, before.placed & kept, alive, before.written | left.written, wide, forwarded)
 
-
-def _after_foreign_code(callees: Callees, before: _State) -> _State:
-    if not callees.boundary and not callees.imports:
-        return _NOTHING
-    if not callees.boundary and BORROWERS.issuperset(callees.imports):
-        return _State(0, 0, 0, before.written | _WATCHED, False)
-    return _State(_VECTOR_RESULTS, 0, 1 << RDX, before.written | _WATCHED, False)
+    def _after_foreign(self, callees: Callees, before: _State) -> _State:
+        if not callees.boundary and not callees.imports:
+            return _NOTHING
+        unlisted = not BORROWERS.issuperset(callees.imports)
+        meant = _VECTOR_RESULTS if unlisted or (callees.boundary and self._returns_floats) else 0
+        alive = 1 << RDX if unlisted or callees.boundary else 0
+        return _State(meant, 0, alive, before.written | _WATCHED, False, _VECTOR_RESULTS if callees.boundary else 0)
 
 
 def _after(write: _Write, state: _State) -> _State:
     rest = ~write.registers
     wide = write.wide if write.registers >> ZMM0 & 1 else state.wide
     meant, placed = state.meant & rest | write.meant, state.placed & rest | write.placed
-    return _State(
-        meant, placed, state.alive | write.registers, state.written | write.registers, wide and bool(meant >> ZMM0 & 1)
-    )
+    alive, written = state.alive | write.registers, state.written | write.dirty
+    return _State(meant, placed, alive, written, wide and bool(meant >> ZMM0 & 1), state.forwarded & rest)
 
 
 def _arguments(call: Instruction, state: _State) -> Arguments:
@@ -165,7 +193,7 @@ def _arguments(call: Instruction, state: _State) -> Arguments:
     in_register = used.decoded.memory_base == 0
     last = next((index + 1 for index, register in enumerate(ARGUMENTS) if in_register and target >> register & 1), 6)
     vectors = (state.meant | ~state.written) & _VECTOR_ARGUMENTS
-    return Arguments(max(certain, min(alive, last)), certain, vectors >> ZMM0)
+    return Arguments(max(certain, min(alive, last)), certain, vectors >> ZMM0, state.forwarded >> ZMM0)
 
 
 class _Steps(dict[int, list[_Step]]):
@@ -181,7 +209,7 @@ def _steps(library: Library, function: Function) -> _Steps:
 
     liveness = Liveness(function)
     liveness.solve(_READS_NO_ARGUMENT, convention)
-    floating = _VECTOR_ARGUMENTS if any(_is_floating(each.code) for each in function.instructions()) else 0
+    floating = _VECTOR_ARGUMENTS if _floats(function) else 0
     steps = _Steps()
     steps.read_at_entry = liveness.live_in[function.address]
     for label in reversed(liveness.order):
@@ -206,17 +234,21 @@ def _write(code: bytes) -> _Write | None:
     decoded, registers = used.decoded, used.writes & _WATCHED
     if decoded.mnemonic == Mnemonic.VZEROUPPER:
         return None
-    # A vector of zeros needs no keeping, and may be there only to wipe a secret.
     zeroed = registers & _VECTOR_ARGUMENTS and not used.reads and _zeroes(code)
-    meant = 0 if decoded.is_string_instruction or zeroed else registers
+    dirty = 0 if zeroed else registers
+    meant = 0 if decoded.is_string_instruction else dirty
     placed = registers if decoded.mnemonic in (Mnemonic.MOV, Mnemonic.LEA) else 0
     located = locate(decoded.op0_register)
-    return _Write(registers, meant, placed, bool(located and located[1] > 128))
+    return _Write(registers, dirty, meant, placed, bool(located and located[1] > 128))
 
 
 def _zeroes(code: bytes) -> bool:
     name = MNEMONICS[shape(code).decoded.mnemonic]
     return "xor" in name or name == "vzeroall"
+
+
+def _floats(function: Function) -> bool:
+    return any(_is_floating(each.code) for each in function.instructions())
 
 
 @cache
