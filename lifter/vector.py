@@ -24,7 +24,7 @@ _SHIFT = re.compile(r"ps(ll|rl|ra)([wdq])")
 
 
 def translate(decoded: iced.Instruction, mnemonic: str) -> Effects | None:
-    if decoded.has_op_mask or decoded.is_broadcast or decoded.op_count < 2:
+    if decoded.has_op_mask or decoded.is_broadcast or decoded.op_count < 2 or decoded.op0_kind == OpKind.MEMORY_SEG_RDI:
         return None
     name = mnemonic.removeprefix("v")
     effects = Effects()
