@@ -54,12 +54,19 @@ def load_baseline(path: Path) -> Baseline:
         data = read_file(path)
         try:
             document = json.loads(data)
-            if isinstance(document, dict) and document.get("version", VERSION) != VERSION:
-                raise BadInput(f"baseline version {document['version']!r} is not {VERSION}, which this stanch reads")
-            return msgspec.convert(document, Baseline)
+            if isinstance(document, dict) and document.get("version", VERSION) not in (VERSION, str(VERSION)):
+                raise BadInput(f"it is a baseline of version {document['version']}, and this stanch reads {VERSION}")
+            return msgspec.convert(document, Baseline, strict=False)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
-            merging = "it holds merge conflict markers" if b"\n<<<<<<< " in data else None
-            raise BadInput(f"not a baseline: {merging or (error if data.strip() else 'it is empty')}") from error
+            raise BadInput(f"not a baseline: {_usual_slip(data) or error}") from error
+
+
+def _usual_slip(data: bytes) -> str | None:
+    if b"\n<<<<<<< " in data:
+        return "it holds merge conflict markers"
+    if comma := re.search(rb",[ \t\r]*+\n\s*+[\]}]", data):
+        return f"remove the comma at the end of line {data.count(b'\n', 0, comma.start()) + 1}"
+    return None if data.strip() else "it is empty"
 
 
 def apply_baseline(baseline: Baseline, report: Report, examined: list[Examined]) -> None:

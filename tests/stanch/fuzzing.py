@@ -17,15 +17,34 @@ from elftools.elf.elffile import ELFFile
 
 import stanch
 from tests.stanch.libraries import POLICY, clean, deb, leaky, patched, tar, vault, wheel
+from tests.support.build import build_library
 
 EXTREMES = [0, 1, 0x7F, 0xFF, 0x1000, 0xFFFF, 0x7FFFFFFF, 0xFFFFFFFF, 1 << 40, (1 << 63) - 1, (1 << 64) - 1]
 SECTIONS = {
-    "tables": (".dynamic", ".dynsym", ".dynstr", ".gnu.hash", ".rela.dyn", ".init_array"),
-    "unwind": (".eh_frame", ".eh_frame_hdr"),
-    "code": (".text", ".init", ".plt", ".plt.got"),
+    "tables": (".dynamic", ".dynsym", ".dynstr", ".gnu.hash", ".rela.dyn", ".rela.plt", ".init_array"),
+    "unwind": (".eh_frame", ".eh_frame_hdr", ".gcc_except_table"),
+    "code": (".text", ".init", ".plt", ".plt.got", ".rodata"),
     "debug": (".debug_info", ".debug_line", ".debug_abbrev", ".symtab", ".shstrtab"),
 }
 TARGETS = ["truncation", "headers", *SECTIONS, "wheel", "deb", "baseline"]
+TANGLED = """
+int visit(int);
+static thread_local int depth;
+static int twice(const char *p) { return 2 * p[*p]; }
+int (*hook)(const char *) = twice;
+int dispatch(unsigned code, const char *p) {
+    try {
+        switch (code) {
+        case 0: return visit(p[p[0]]) + 1;
+        case 1: return hook(p) - depth++;
+        case 2: throw code;
+        case 3: return dispatch(p[1], p + 2) * 3;
+        case 4: return 1000 / p[4];
+        }
+    } catch (int thrown) { return p[thrown]; }
+    return 0;
+}
+"""
 
 
 def corrupt(data, regions, source):
@@ -37,8 +56,8 @@ def corrupt(data, regions, source):
     return data
 
 
-def damaged(target, source):
-    library = vault("-g").unstripped if target == "debug" else vault().path
+def damaged(target, built, source):
+    library = built.unstripped if target == "debug" else built.path
     data = library.read_bytes()
     if target == "truncation":
         return data[: source.randrange(len(data))]
@@ -67,10 +86,11 @@ def verdict(target, source, folder):
         data = Path(__file__).with_name("baseline-version1.json").read_bytes()
         path.write_bytes(corrupt(data, [range(len(data))], source))
         return stanch.check(leaky(), baseline=path, jobs=1).exit_status
-    path.write_bytes(damaged(target, source))
+    tangled = build_library(TANGLED, compiler="g++", flags=["-O2", "-g"], suffix=".cc")
+    built, policy = source.choice([(vault("-g"), POLICY), (tangled, None)])
+    path.write_bytes(damaged(target, built, source))
     if target in ("wheel", "deb"):
         return stanch.check(path, jobs=1).exit_status
-    policy = source.choice([None, POLICY])
     if source.random() < 0.3:
         with suppress(stanch.InputError):
             stanch.harden(path, folder / "out.so", policy=policy, allow_partial=True, jobs=1)

@@ -152,9 +152,10 @@ def test_a_baseline_of_version_1_still_accepts_its_findings(baseline, encoding):
         ('{"schema": 1, "files": []}', "not a baseline"),
         ('{\n"version": 1,,}', "line 2"),
         ("{\n<<<<<<< ours\n}", "merge conflict"),
+        ('{"libraries": {"libleaky.so": [\n{},\r\n]}}', "comma at the end of line 2"),
         ("[" * 100_000, "not a baseline"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_baseline_is_explained(baseline, content, cause):
     baseline.write_text(content)
