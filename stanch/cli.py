@@ -144,12 +144,14 @@ def init(lib: opt.Lib, jobs: opt.Jobs = None) -> ExitStatus:
 def ir(
     lib: opt.Lib,
     function: Annotated[str, typer.Argument(metavar="FUNCTION", help="Its name, or an address in it.")],
+    show: opt.Show = None,
+    policy: opt.Policy = None,
     jobs: opt.Jobs = None,
 ) -> ExitStatus:
     """Print one function's SSA form."""
     from stanch.inspection import format_function
 
-    listing = format_function(lib, function, make_options(jobs=jobs))
+    listing = format_function(lib, function, make_options(policy=policy, jobs=jobs), show)
     write_standard_output("".join(f"{printable(line)}\n" for line in listing.rstrip().split("\n")).encode())
     return ExitStatus.OK
 

@@ -17,6 +17,7 @@ Timing = Annotated[
     options.Timing | None, Option(help="What the timing attacker sees.", show_default="cache-line, given a policy")
 ]
 Policy = Annotated[Path | None, Option(metavar="FILE", help="What is secret.", show_default="the bundled profile")]
+Show = Annotated[options.Show | None, Option(help="What to print beside each instruction.")]
 Function = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Only these exports and what they reach. Repeatable.")
 ]

@@ -4,22 +4,34 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
+from analyses.timing.notes import sensitivity_notes
 from lifter.elf import load_image
 from lifter.errors import BadInput
 from lifter.library import Library, lift
 from lifter.listing import Function
 from lifter.printer import format_body
 from stanch.files import blaming, read_file
-from stanch.options import Options
+from stanch.options import Options, Show
 from stanch.reporting.debuginfo import read_debug_info
+from stanch.secrets import find_secrets
 
 
-def format_function(lib: Path, wanted: str, options: Options) -> str:
+def format_function(lib: Path, wanted: str, options: Options, show: Show | None = None) -> str:
     with blaming(lib):
         library = lift(load_image(read_file(lib)), options.jobs)
         function = _find(library, wanted, lib.resolve().parent)
-        notes: dict[int, str] = {}
+        notes = _notes(library, function, options) if show else {}
         return format_body(library, library.ssa(function), notes)
+
+
+def _notes(library: Library, function: Function, options: Options) -> dict[int, str]:
+    callers = [entry for entry in library.entries if function.address in library.reachable([entry])]
+    secrets = find_secrets(library, callers, options) or find_secrets(library, library.entries, options)
+    if secrets is None:
+        raise BadInput("--show needs --policy: there is no bundled profile for this library")
+    if function.address not in secrets.sensitivity.functions:
+        raise BadInput(f"no policy function reaches {library.name(function.address)}")
+    return sensitivity_notes(secrets.sensitivity.functions[function.address])
 
 
 def _find(library: Library, wanted: str, folder: Path) -> Function:

@@ -15,6 +15,7 @@ type Progress = Callable[[str], None]
 # Plain aliases, since the command line reads its choices from them at run time.
 Spectre = Literal["sct", "sni", "off"]
 Timing = Literal["cache-line", "total-time", "address", "off"]
+Show = Literal["sensitivity"]
 Isolate = Literal["off", "read", "speculative", "concurrent"]
 SpectreRepair = Literal["auto", "fence", "mask"]
 WithoutPku = Literal["abort", "scrub"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from analyses.findings import Leak
 from analyses.spectre.check import check
 from analyses.spectre.program import Program, reduce_program
+from analyses.timing.checker import check_timing
 from lifter.elf import load_image
 from lifter.library import Library, lift
 from rewriter.additions import Additions, Copy
@@ -15,6 +16,7 @@ from stanch import isolation
 from stanch.options import Options, Progress
 from stanch.results import Analysis, Hardening
 from stanch.scope import start_analysis
+from stanch.secrets import Secrets, find_secrets
 from stanch.selfcheck import compare
 
 __all__ = ["Analysis", "Hardening", "analyse", "harden"]
@@ -31,6 +33,8 @@ class _Run:
     """With the edits made so far."""
     program: Program | None = None
     """The input's skeletons, kept from the check for the planner."""
+    secrets: Secrets | None = None
+    """The input's, if timing is analysed."""
     copies: dict[int, Copy] = field(default_factory=dict)
     additions: Additions = field(default_factory=Additions)
     reasons: dict[Leak, str] = field(default_factory=dict)
@@ -72,6 +76,17 @@ def _check(data: bytes, options: Options, progress: Progress) -> _Run:
     return run
 
 
+def _check_timing(run: _Run) -> None:
+    if run.options.timing != "off":
+        run.progress("tracing secrets")
+    run.secrets = secrets = find_secrets(run.library, run.analysis.roots, run.options)
+    if secrets is not None:
+        run.analysis.assumptions.append(secrets.origin)
+        run.analysis.add(check_timing(run.library, secrets.policy, secrets.sensitivity, secrets.attacker))
+        run.analysis.scope |= secrets.sensitivity.functions.keys()
+        run.analysis.exports_under_policy = sum(each.address in secrets.entries for each in run.library.image.exports)
+
+
 def _check_spectre(run: _Run) -> None:
     if run.options.spectre == "sct":
         run.progress("checking for Spectre leaks")
@@ -101,5 +116,5 @@ def _isolate(run: _Run) -> None:
     run.warnings += isolated.warnings
 
 
-_CHECKS = (_check_spectre, _check_isolation)
+_CHECKS = (_check_timing, _check_spectre, _check_isolation)
 _REPAIRS = (_protect_from_spectre, _isolate)

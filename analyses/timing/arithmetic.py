@@ -258,6 +258,12 @@ def opaque(arguments: tuple[Value, ...], detail: Opaque, bits: int) -> Value:
     secret = 0
     for argument in arguments:
         secret |= argument.secret
+    if detail.lane and (shift := _LANE_SHIFTS.get(detail.mnemonic[:-1])):
+        size, (source, count) = detail.lane // 8, arguments
+        lanes = [shift(extract(source, at, size), count, detail.lane) for at in range(0, bits // 8, size)]
+        return from_bits(
+            bits, *(sum(lane[field] << at * detail.lane for at, lane in enumerate(lanes)) for field in range(3))
+        )
     if detail.lane:
         lane = (1 << detail.lane) - 1
         secret = sum(lane << at for at in range(0, bits, detail.lane) if secret >> at & lane)
@@ -272,6 +278,7 @@ def opaque(arguments: tuple[Value, ...], detail: Opaque, bits: int) -> Value:
     return anything(bits, bool(secret))
 
 
+_LANE_SHIFTS = {"psll": shift_left, "psrl": shift_right, "psra": shift_signed}
 BINARY: dict[Kind, Callable[[Value, Value, int], Value]] = {
     Kind.ADD: add,
     Kind.SUB: subtract,

@@ -192,4 +192,3 @@ class Blocks:
         self._leaving[node][successor] = State(
             state.memory, state.sharper | sharper if sharper else state.sharper, state.facts, phis
         )
-

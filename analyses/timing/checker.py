@@ -14,7 +14,7 @@ from analyses.timing.contracts import Contracts
 from analyses.timing.facts import UNBOUNDED, Access, Attacker, Sensitivity, Space
 from lifter.library import Library
 
-ASSUMPTION = "timing: the code is memory-safe, and an index that a context keeps lies within its buffer"
+ASSUMPTION = "The timing analysis takes the code to be memory-safe, and an index in a context to lie within its buffer."
 
 
 def check_timing(

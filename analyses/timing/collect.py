@@ -117,12 +117,12 @@ class Collector:
         foreign = sorted(item for visit in visits for item in visit.foreign.items())
         for instruction, (callee, crosses) in dict(foreign).items():
             crossing = "a secret crosses, and is assumed not to leak there" if crosses else "no secret crosses"
-            self._assumptions[f"{name} calls {callee} at {instruction:#x}: {crossing}"] = None
+            self._assumptions[f"Boundary: {name} calls {callee} at {instruction:#x}; {crossing}."] = None
         touches = [touch for visit in visits for touch in visit.touches if touch.store or touch.address.secret]
         if any(map(rests_on_alignment, touches)):
-            self._assumptions[f"the elements of the tables that {name} is given are aligned to their size"] = None
+            self._assumptions[f"The elements of the tables that {name} is given are aligned to their size."] = None
         if any(touch.store and targets(touch.address)[0].base == UNKNOWN for touch in touches):
-            self._assumptions[f"{name} writes through a pointer of unknown origin, assumed to lead to no argument"] = (
+            self._assumptions[f"{name} writes through a pointer of unknown origin, assumed to lead to no argument."] = (
                 None
             )
 

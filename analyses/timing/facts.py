@@ -7,6 +7,7 @@ serves them all. `Sensitivity.contexts` keeps them apart, for the cache analysis
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from math import gcd
 from typing import NamedTuple
 
 LINE = 64
@@ -76,6 +77,22 @@ class Term(NamedTuple):
     high: int
     secret: int
     """The bits that may depend on a secret."""
+
+
+class Part(NamedTuple):
+    """One of the values that an address is made from. For a pointer, the range means nothing."""
+
+    low: int
+    high: int
+    stride: int
+    """0 for a constant."""
+    secret: bool
+    is_pointer: bool
+
+    def joined(self, other: "Part") -> "Part":
+        step = gcd(self.stride, other.stride, self.low - other.low)
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Part(low, high, step, self.secret or other.secret, self.is_pointer or other.is_pointer)
 
 
 class Access(NamedTuple):

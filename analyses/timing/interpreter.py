@@ -214,7 +214,9 @@ class Interpreter:
         address, _ = self._touch(op, op.args[0], size, False)
         if len(op.args) == 2:
             return resize(self.values[op.args[1]], op.bits)
-        return PUBLIC if is_canary(op) else self.objects.load(self.memory, address, size)
+        if is_canary(op) or (op.detail and self.objects.ceiling.get(address.pointers[0].base) == op.detail.offset):
+            return PUBLIC
+        return self.objects.load(self.memory, address, size)
 
     def _store(self, op: Op) -> None:
         size = op.bits // 8

@@ -4,7 +4,7 @@ Bytes are numbered from a little below the object's offset 0. Byte 0 also stands
 negative mask runs on for ever, so a write of unknown extent is still one integer.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -90,14 +90,22 @@ def _blank(secret: int, nonzero: int, size: int) -> Value:
     return from_bits(8 * size, secret_bits, maybe | secret_bits, 0)
 
 
+def _fields(value: Value, size: int) -> Iterator[tuple[int, int]]:
+    """A vector may hold words or, where those would tell nothing, half-words."""
+    for at in range(0, size, 8):
+        if size >= 8 and (size > 8 or value.secret) and not is_telling(extract(value, at, 8), 64):
+            yield from ((at, 4), (at + 4, 4))
+        else:
+            yield at, min(8, size - at)
+
+
 @lru_cache(CACHED)
 def _split(value: Value, size: int) -> tuple[int, int, tuple[tuple[int, Cell], ...]]:
     """Its secret bytes, those that may not be zero, and its cells."""
     value = resize(value, 8 * size)
     secret = sum(1 << at for at in range(size) if value.secret >> 8 * at & 255)
     nonzero, cells = 0, []
-    for at in range(0, size, 8):
-        width = min(8, size - at)
+    for at, width in _fields(value, size):
         word = extract(value, at, width)
         if not is_telling(word, 8 * width):
             nonzero |= (1 << width) - 1 << at

@@ -1,0 +1,1 @@
+"""What to repair and why that is safe. `rewriter.timing` turns it into machine code."""
