@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 from analyses.findings import Leak
+from analyses.sni import check as sni
+from analyses.sni.program import KnowingProgram, add_knowledge
 from analyses.spectre.check import check
 from analyses.spectre.program import Program, reduce_program
 from analyses.timing.checker import check_timing
@@ -88,10 +90,17 @@ def _check_timing(run: _Run) -> None:
 
 
 def _check_spectre(run: _Run) -> None:
-    if run.options.spectre == "sct":
+    if run.options.spectre != "off":
         run.progress("checking for Spectre leaks")
-        run.program = reduce_program(run.library, run.analysis.scope, run.options.jobs)
-        run.analysis.add(check(run.program))
+        run.program = _with_knowledge(run, reduce_program(run.library, run.analysis.scope, run.options.jobs))
+        run.analysis.add(sni.check(run.program) if isinstance(run.program, KnowingProgram) else check(run.program))
+
+
+def _with_knowledge(run: _Run, program: Program) -> Program:
+    if run.options.spectre != "sni":
+        return program
+    run.progress("finding what the right path reveals")
+    return add_knowledge(program, run.analysis.leaks, run.options.jobs, run.program)
 
 
 def _protect_from_spectre(run: _Run) -> None:
@@ -99,7 +108,9 @@ def _protect_from_spectre(run: _Run) -> None:
         run.progress("planning Spectre protection")
         unedited = {address: found for address, found in run.program.skeletons.items() if address not in run.copies}
         program = reduce_program(run.library, run.analysis.scope | run.copies.keys(), run.options.jobs, unedited)
-        copies, note = protect(program, run.options.spectre_repair, run.additions, run.options.jobs)
+        # Masks are planned for transient values only.
+        repair = "fence" if run.options.spectre == "sni" else run.options.spectre_repair
+        copies, note = protect(_with_knowledge(run, program), repair, run.additions, run.options.jobs)
         run.copies |= copies
         run.notes.append(note)
 

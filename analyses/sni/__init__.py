@@ -1,0 +1,1 @@
+"""Speculative non-interference: a wrong path transmits only what the right path reveals anyway."""
