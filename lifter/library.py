@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from iced_x86 import Mnemonic
+
 from lifter.calls import BOUNDARY, ENDBR64, Callees, NamedCalls
 from lifter.conventions import convention_of, infer_conventions
 from lifter.decode import Flow, shape
@@ -51,6 +53,7 @@ class Library:
         """Where a trampoline or a fence stub leads, or else 0."""
         blocks = self.functions[address].blocks.values() if address in self.functions else ()
         code = [i for block in blocks for i in block.instructions if i.code not in (ENDBR64, b"\x0f\xae\xe8")]
+        code = [i for i in code if shape(i.code).decoded.mnemonic != Mnemonic.NOP]  # what an isolation gate reads as
         target = code[0].reference if len(code) == 1 and shape(code[0].code).flow is Flow.JUMP else None
         moved = target is not None and self.image.segment_at(target) is not self.image.segment_at(min(self.functions))
         return target if moved and target in self.functions and target is not None else 0
@@ -89,9 +92,9 @@ class Library:
         liveness.solve(self.conventions[function.address], self.convention_at)
         return liveness
 
-    def ssa(self, function: Function, watch: bool = False) -> Body:
-        """Builds it afresh, so `function` may be an edited one. With `watch`, fills `Body.held`."""
-        body = build_registers(function, self.conventions[function.address], self.convention_at, watch)
+    def ssa(self, function: Function, watch: bool = False, masks: bool = False) -> Body:
+        """Builds it afresh, so `function` may be an edited one. The options are those of `build_registers`."""
+        body = build_registers(function, self.conventions[function.address], self.convention_at, watch, masks)
         add_slots(body)
         return body
 

@@ -65,6 +65,7 @@ internal clear_registers
     jnz 4f
     pxor xmm0, xmm0
 4:  zero ecx, esi, edi, r8d, r9d, r10d, r11d
+    lfence /* a wrong path through the branches above would have skipped some */
     ret
 end_of clear_registers
 

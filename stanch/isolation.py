@@ -51,7 +51,9 @@ def protect(
     plan = plan_isolation(edited, scope, options.isolate, _policy(library, options), options.jobs)
     analysis.assumptions += limits(edited, plan)
     return Isolated(
-        isolate(edited, plan, copies, additions, needs_key=options.without_pku == "abort"),
+        isolate(
+            edited, plan, copies, additions, needs_key=options.without_pku == "abort", fenced=options.spectre != "off"
+        ),
         {leak: plan.refused.get(leak.address, _STRAY) for leak in _unrepaired(analysis.leaks, plan)},
         [_note(plan, options)],
         list(_warnings(edited, plan, options)),

@@ -25,7 +25,8 @@ from lifter.listing import Instruction
 POINT_AT_RECORD = b"\x0f\x1f\x05\0\0\0\0"
 """`nop [rip + record]`, which follows a gate's call."""
 
-_LONGEST_WAY_IN = 6
+_LFENCE = b"\x0f\xae\xe8"
+_LONGEST_WAY_IN = 8
 _NO_GATE = "its callers outside the library enter without a gate"
 
 
@@ -59,7 +60,7 @@ def _gate_at(image: Image, address: int) -> Gate | None:
             return read_gate(image, pointer.reference or 0) if pointer.code == POINT_AT_RECORD else None
         if shape(instruction.code).flow is Flow.JUMP and instruction.reference is not None:
             address = instruction.reference
-        elif instruction.code == ENDBR64:
+        elif instruction.code in (ENDBR64, _LFENCE):
             address = end_of(instruction)
         else:
             break

@@ -19,9 +19,13 @@ from rewriter.encoding import load_target
 
 
 def isolate(
-    library: Library, plan: Plan, copies: Mapping[int, Copy], additions: Additions, needs_key: bool
+    library: Library, plan: Plan, copies: Mapping[int, Copy], additions: Additions, needs_key: bool, fenced: bool
 ) -> dict[int, Copy]:
-    """`library` holds the functions as earlier passes left them, and `copies` their stubs. Returns all the copies."""
+    """`library` holds the functions as earlier passes left them, and `copies` their stubs. Returns all the copies.
+
+    The runtime's slots are writable, so a store on a wrong path could redirect a call through one. `fenced` stops that.
+    """
+    fence = assemble("lfence") if fenced else ()
     additions.needed.append(runtime.LIBRARY)
     attach = f"lfence; lea rdi, [rel {additions.constant(bytes([needs_key]))}]; jmp {_slot(additions, ATTACH)}"
     additions.initialisers.append(additions.routine(Routine(assemble(attach))))
@@ -30,9 +34,9 @@ def isolate(
         stub = copies[address].stub if address in copies else None
         if address in plan.gates:
             record = Line(POINT_AT_RECORD, additions.constant(plan.gates[address].encode()))
-            gate = (*assemble(f"call {_slot(additions, ENTER)}"), record)
+            gate = (*fence, *assemble(f"call {_slot(additions, ENTER)}"), record)
             stub = replace(stub, code=gate + stub.code) if stub else Routine(gate)
-        edits = dict(_edits(library, plan, function, additions))
+        edits = {call: fence + code for call, code in _edits(library, plan, function, additions)}
         if edits or address in plan.gates or _calls_a_gate(library, plan, function):
             isolated[address] = Copy(_edited(function, edits), stub)
     return isolated

@@ -9,7 +9,7 @@ _SAME_ADDITION = b"\x03\xfd"
 
 
 def without_stray_additions(data: bytes, instructions: Container[int]) -> bytes:
-    """`instructions` are the addresses at which one is known to start. The other encoding is as long, so nothing moves."""
+    """`instructions` says where one is known to start. The other encoding is as long, so nothing moves."""
     image, output = load_image(data), bytearray(data)
     for address, name in stray_sequences(image):
         segment = image.segment_at(address)

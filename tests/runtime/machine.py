@@ -8,11 +8,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests.support.build import build_library
 from tests.support.cache import CACHE, once
 from tests.support.process import run
 from tests.support.system import system_library
 
 SECONDS_FOR_A_JOB = 300
+_TAKE_EVERY_KEY = """
+#include <sys/mman.h>
+__attribute__((constructor)) static void take(void) { while (pkey_alloc(0, PKEY_DISABLE_ACCESS) > 0) continue; }
+"""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,16 @@ def run_natively(job: Job) -> Outcome:
     return Outcome(
         128 - result.returncode if result.returncode < 0 else result.returncode, result.stdout + result.stderr
     )
+
+
+def without_keys(env: Mapping[str, str]) -> dict[str, str]:
+    """`env`, preloading a library that leaves the runtime no key even if this machine has some."""
+    taker = build_library(_TAKE_EVERY_KEY, flags=["-D_GNU_SOURCE", "-Wl,-z,initfirst"], name="libtaker.so").path
+    return {**env, "LD_PRELOAD": f"{env.get('LD_PRELOAD', '')} {taker}"}
+
+
+def run_without_keys(job: Job) -> Outcome:
+    return run_natively(Job(job.command, without_keys(job.env)))
 
 
 def run_emulated(jobs: Mapping[str, Job], data: Iterable[Path] = ()) -> dict[str, Outcome]:
