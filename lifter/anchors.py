@@ -6,7 +6,7 @@ paths that disagree on rsp makes another.
 
 from lifter.ir import Body, Kind, Op, Slot, signed, source_of
 
-_CARRYING = {Kind.PHI, Kind.ADD, Kind.SUB, Kind.AND, Kind.RESTORED, Kind.LOAD}
+_CARRYING = {Kind.PHI, Kind.ADD, Kind.SUB, Kind.AND, Kind.RESTORED, Kind.LOAD, Kind.MASKED}
 
 
 def find_places(body: Body) -> dict[Op, Slot]:
@@ -39,6 +39,8 @@ def _place(op: Op, places: dict[Op, Slot]) -> Slot | None:
     if kind is Kind.PHI:
         first = places.get(args[0])
         return first if first and all(places.get(arg, first) == first for arg in args) else None
+    if kind is Kind.MASKED:
+        return places.get(args[0])
     if kind is Kind.RESTORED or kind is Kind.LOAD:
         return places.get(args[1]) if len(args) == 2 else None
     base = places.get(args[0])

@@ -93,6 +93,8 @@ def _local_facts(flow: Liveness) -> tuple[Mask, Mask, bool, bool]:
     branches = has_frame = reaches_up = False
     for label in reversed(flow.order):
         for instruction in flow.function.blocks[label].instructions:
+            if instruction.address in flow.masking:
+                continue
             found = shape(instruction.code)
             saves, reloads, above = _stack_use(instruction.code)
             saved |= saves & ~touched

@@ -69,6 +69,7 @@ _FLAG_BITS = {
     registers.ZF: RflagsBits.ZF,
     registers.SF: RflagsBits.SF | RflagsBits.PF,
 }
+_X87_STATUS = RflagsBits.C0 | RflagsBits.C1 | RflagsBits.C2 | RflagsBits.C3
 _SHIFTS = {"shl", "sal", "shr", "sar", "rol", "ror", "rcl", "rcr", "shld", "shrd"}
 _SYSTEM_CALL_READS = registers.mask_of(*registers.ARGUMENTS, registers.RAX, registers.R10)
 _SAVED_STATE = registers.ALL & ~registers.GENERAL & ~registers.FLAGS
@@ -128,7 +129,7 @@ def shape(code: bytes) -> Shape:
     elif decoded.is_save_restore_instruction:
         reads |= _SAVED_STATE
         writes |= _SAVED_STATE if "rstor" in name else 0
-    elif decoded.fpu_stack_increment_info().writes_top:
+    elif decoded.fpu_stack_increment_info().writes_top or (decoded.rflags_read | decoded.rflags_written) & _X87_STATUS:
         reads, writes = reads | 1 << registers.X87, writes | 1 << registers.X87
     displacement = _displacement(decoded, decoder.get_constant_offsets(decoded))
     return Shape(decoded, _flow(decoded, name), reads, writes | flags_written, kills, merges, wide, displacement)

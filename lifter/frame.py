@@ -18,6 +18,8 @@ from lifter.solver import solve
 STACK_WORDS = 16
 """How many stack arguments are followed."""
 
+_NO_POINTER_USE = (Kind.FLAGS, Kind.RETURN, Kind.NEW_STACK)
+
 type Slots = dict[Slot, "_Content"]
 
 
@@ -91,7 +93,7 @@ class _SlotPass:
                 for location, arg in zip(op.detail.registers[1:], args[2:], strict=False):
                     if arg in frame and not registers.CALLEE_SAVED >> location & 1:
                         self._expose(frame[arg])
-            elif op not in frame and kind is not Kind.FLAGS and kind is not Kind.RETURN:
+            elif op not in frame and kind not in _NO_POINTER_USE:
                 if kind is Kind.STORE_RANGE:
                     yield op
                 for arg in args:

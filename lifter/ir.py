@@ -54,6 +54,11 @@ class Kind(Enum):
     RESULT = auto()  # (call,); detail: a Location that the callee may have changed
     RESTORED = auto()  # (call, value before): a register that the callee saved and reloaded; detail: the Location
 
+    # Spectre masking (`lifter.masks`). These appear only on request, since on the right path they change nothing.
+    TRACK = auto()  # (address,): on a wrong edge, rsp is loaded from there
+    MASKED = auto()  # (value,): on a wrong path that TRACK has seen, rsp instead
+    NEW_STACK = auto()  # (value,): rsp is set from something other than itself
+
     BRANCH = auto()  # (condition,): to the first successor if set
     SWITCH = auto()  # (target,): a jump through a table
     RETURN = auto()  # (registers...); detail: their Locations, rsp first
@@ -180,12 +185,13 @@ class Body:
 
 
 START = -1
+_COPIES = (Kind.RESTORED, Kind.MASKED)
 
 
 def source_of(op: Op) -> Op:
-    """The value that `op` is a copy of, looking through spills and registers that a callee restored."""
-    while op.kind is Kind.RESTORED or (op.kind is Kind.LOAD and len(op.args) == 2 and op.args[1].bits <= op.bits):
-        op = op.args[1]
+    """The value that `op` is a copy of, looking through spills, masks and registers that a callee restored."""
+    while op.kind in _COPIES or (op.kind is Kind.LOAD and len(op.args) == 2 and op.args[1].bits <= op.bits):
+        op = op.args[-1]
     return op
 
 

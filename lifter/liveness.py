@@ -8,6 +8,7 @@ from lifter.decode import Flow, shape
 from lifter.graphs import postorder
 from lifter.ir import Convention
 from lifter.listing import Block, Function, Instruction
+from lifter.masks import find_masking
 from lifter.registers import RSP, Mask
 from lifter.solver import solve
 
@@ -56,6 +57,7 @@ class Liveness:
         for label in reversed(self.order):
             for successor in function.blocks[label].exits:
                 self.predecessors[successor].append(label)
+        self.masking = find_masking(function, self.predecessors)
         self.landing_pads = {function.blocks[label].landing_pad for label in self.order}
         self.live_in: dict[int, Mask] = {}
         self.live_out: dict[int, Mask] = {}

@@ -17,7 +17,7 @@ from lifter.calls import Callees
 from lifter.elf import Binding, Image
 from lifter.ir import Body, Condition, FlagRule, Kind, Op, signed, source_of
 from lifter.solver import settle
-from lifter.tables import alternatives, unmasked
+from lifter.tables import alternatives
 
 
 class Loaded(NamedTuple):
@@ -111,7 +111,7 @@ class _Reader:
             elif op.kind is Kind.STORE and op.args[0] in self.ours:
                 uses.stores.append((self.pointer(op.args[0]), self.pointer(op.args[1]), op.bits // 8))
                 continue
-            elif op.kind in _LOOKS_ONLY or (op.kind is Kind.OR and unmasked(op) is not op):
+            elif op.kind in _LOOKS_ONLY:
                 continue
             uses.escapes.update(self.pointer(arg) for arg in handed_out if arg in self.ours)
         direct = {op.args[0] for op in self.body.ops() if op.kind in (Kind.LOAD, Kind.STORE, Kind.CALL)}
@@ -146,7 +146,9 @@ class _Reader:
         if op not in self.pointers:
             self.pointers[op] = _FOREIGN  # what a cycle finds
             if depth < _DEEPEST:
-                self.pointers[op] = frozenset(atom for value in _choices(op) for atom in self._atoms(value, depth + 1))
+                self.pointers[op] = frozenset(
+                    atom for value in alternatives(op) for atom in self._atoms(value, depth + 1)
+                )
         return self.pointers[op]
 
     def _atoms(self, op: Op, depth: int) -> Iterable[int | Loaded | Moved | None]:
@@ -171,10 +173,6 @@ def _swap(op: Op) -> tuple[int, int] | None:
     if flags.detail is not FlagRule.SUB or flags.bits != 64 or flags.args[0] is not pointer:
         return None
     return (flags.args[1].detail, new.detail) if flags.args[1].kind is new.kind is Kind.ADDRESS else None
-
-
-def _choices(op: Op) -> list[Op]:
-    return [value for choice in alternatives(unmasked(op)) for value in alternatives(unmasked(choice))]
 
 
 class PointsTo:

@@ -4,7 +4,6 @@ No branch condition is consulted, so a bound is as true on a wrong path as on th
 in small steps has no bound on that side, but it cannot jump either: it is said to creep.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from lifter.ir import Body, Kind, Op, signed, source_of
@@ -40,10 +39,8 @@ class Range(NamedTuple):
 
 
 class Ranges:
-    def __init__(self, body: Body, copies: Mapping[Op, Op] | None = None) -> None:
-        """`copies` are operations to be taken as equal to another value."""
+    def __init__(self, body: Body) -> None:
         self.frame = body.frame
-        self.copies = copies or {}
         self._relative: dict[Op, Range] = {}
         self._depth = 0
         # A loop's phi must be seen before those of the loops inside it.
@@ -82,8 +79,8 @@ class Ranges:
         return found._replace(narrow=False) if found.narrow and found.is_small_number else found
 
     def _evaluate(self, op: Op) -> Range:
-        if op in self.copies or source_of(op) is not op:
-            return self._of(self.copies.get(op) or source_of(op))
+        if source_of(op) is not op:
+            return self._of(source_of(op))
         if op.kind is Kind.CONST:
             return Range(None, signed(op.detail), signed(op.detail))
         found = self._combine(op) if op.bits <= 64 else None

@@ -21,6 +21,7 @@ _CACHE_CONTROL = ("prefetch", "clflush", "clwb", "cldemote")
 _VARIABLE_LATENCY = ("div", "idiv", "vdiv", "sqrt", "vsqrt", "fdiv", "fidiv", "fsqrt", "fprem")
 # VEX would give these a scratch area on the stack, or a loop.
 _NOT_FROM_VEX = {"bt", "bts", "btr", "btc", "cmpxchg", "cmpxchg8b", "cmpxchg16b", "pushfq", "popfq"}
+_IMPLICIT = registers.FLAGS | 1 << registers.X87  # iced does not list the x87 status word as a register
 _LARGEST_ACCESS = 512
 
 
@@ -96,7 +97,7 @@ def _register_inputs(found: Shape) -> list[Term]:
             if part in used:
                 used.remove(part)
     inputs = [operands.register(register) for register in used if locate(register)]
-    return list(dict.fromkeys(inputs + [read(flag) for flag in registers.members(found.reads & registers.FLAGS)]))
+    return list(dict.fromkeys(inputs + [read(flag) for flag in registers.members(found.reads & _IMPLICIT)]))
 
 
 def _write_other_flags(effects: Effects, found: Shape, inputs: list[Term]) -> None:

@@ -2,25 +2,29 @@
 
 from typing import Any
 
+from iced_x86 import Mnemonic, Register
+
 from lifter import graphs, registers
-from lifter.decode import Flow, shape
+from lifter.decode import Flow, Shape, shape
 from lifter.ir import START, Body, Call, Convention, Kind, Node, Op
 from lifter.listing import Function, Instruction
 from lifter.liveness import UNWINDER, ConventionAt, Liveness, tail_call
-from lifter.registers import FLAGS, RSP, Mask, members
+from lifter.registers import FLAGS, RSP, Location, Mask, members
 from lifter.semantics import recipe
 
 _NOT_RSP = ~(1 << RSP)
 
 
-def build_registers(function: Function, own: Convention, callee: ConventionAt, watch: bool = False) -> Body:
-    """With `watch`, fills `Body.held`."""
-    return _Builder(function, own, callee, watch).build()
+def build_registers(
+    function: Function, own: Convention, callee: ConventionAt, watch: bool = False, masks: bool = False
+) -> Body:
+    """With `watch`, fills `Body.held`. With `masks`, Spectre masking shows."""
+    return _Builder(function, own, callee, watch, masks).build()
 
 
 class _Builder:
-    def __init__(self, function: Function, own: Convention, callee: ConventionAt, watch: bool) -> None:
-        self.function, self.own, self.callee = function, own, callee
+    def __init__(self, function: Function, own: Convention, callee: ConventionAt, watch: bool, masks: bool) -> None:
+        self.function, self.own, self.callee, self.masks = function, own, callee, masks
         self.liveness = Liveness(function)
         self.liveness.solve(own, callee)
         self.leaves: dict[tuple[Kind, Any], Op] = {}
@@ -99,7 +103,7 @@ class _Builder:
     def _run(self, node: Node, values: list[Any]) -> None:
         block, ops, wide = self.function.blocks[node.label], node.ops, self.liveness.wide
         live = self.liveness.within(node.label, self.callee)
-        tail = tail_call(block)
+        tail, masking = tail_call(block), self.liveness.masking
         if node.label in self.liveness.landing_pads:
             first = block.instructions[0].address
             self._call(ops, values, first, self._leaf(Kind.CONST, 0), UNWINDER, live[0], Call((), (), unwinds=True))
@@ -108,6 +112,9 @@ class _Builder:
             found = shape(code)
             if self.held is not None:
                 self.held[address] = {location: values[location] for location in members(before)}
+            if address in masking:
+                self._mask(ops, values, instruction, masking[address])
+                continue
             unread = found.writes & ~after & (FLAGS if found.reads else registers.ALL & _NOT_RSP)
             reads, leaves, steps, writes = recipe(code, unread | found.merges & ~after, wide and found.merges != 0)
             known = [values[location] for location in reads]
@@ -121,8 +128,17 @@ class _Builder:
                 values[location] = known[index]
             if found.writes >> RSP & 1:
                 self.stack_pointers.add(values[RSP])
+                if self.masks and not _moves_stack(found):
+                    ops.append(Op(Kind.NEW_STACK, 0, [values[RSP]], None, address))
             if found.flow is not Flow.NEXT:
                 self._transfer(ops, values, instruction, after, instruction is tail)
+
+    def _mask(self, ops: list[Op], values: list[Any], instruction: Instruction, location: Location) -> None:
+        if self.masks and location == RSP:
+            ops.append(Op(Kind.TRACK, 0, [self._leaf(Kind.ADDRESS, instruction.reference)], None, instruction.address))
+        elif self.masks:
+            values[location] = Op(Kind.MASKED, 64, [values[location]], None, instruction.address)
+            ops.append(values[location])
 
     def _transfer(self, ops: list[Op], values: list[Any], instruction: Instruction, after: Mask, tail: bool) -> None:
         found = shape(instruction.code)
@@ -154,3 +170,13 @@ class _Builder:
             else:
                 values[location] = Op(Kind.RESTORED, 64, [call, values[location]], location, address)
             ops.append(values[location])
+
+
+def _moves_stack(found: Shape) -> bool:
+    """Whether the new rsp is the old one, moved."""
+    decoded = found.decoded
+    if decoded.mnemonic == Mnemonic.LEA:
+        return bool(decoded.memory_base == Register.RSP)
+    if decoded.mnemonic == Mnemonic.POP:
+        return bool(decoded.op0_register != Register.RSP)
+    return bool(decoded.stack_pointer_increment) or decoded.mnemonic in (Mnemonic.ADD, Mnemonic.SUB, Mnemonic.AND)

@@ -6,7 +6,7 @@ from itertools import count
 
 from lifter.decode import decode
 from lifter.elf import Image
-from lifter.ir import Body, Condition, FlagRule, Kind, Node, Op, signed, source_of
+from lifter.ir import Body, Condition, FlagRule, Kind, Node, Op, source_of
 from lifter.listing import JumpTable
 from lifter.unwind import UnwindTables
 
@@ -24,29 +24,19 @@ def alternatives(op: Op) -> list[Op]:
     return [op for op in seen if op.kind not in (Kind.PHI, Kind.SELECT)]
 
 
-def unmasked(op: Op) -> Op:
-    """Looks through the `or` that Spectre masking applies, whose second operand is zero on the right path."""
-    op = source_of(op)
-    while op.kind is Kind.OR and all(
-        value.kind is Kind.CONST and signed(value.detail) in (0, -1) for value in alternatives(op.args[1])
-    ):
-        op = source_of(op.args[0])
-    return op
-
-
 def _address(op: Op) -> int | None:
-    values = {unmasked(value) for value in alternatives(unmasked(op))}
+    values = set(alternatives(op))
     only = values.pop()
     return only.detail if not values and only.kind is Kind.ADDRESS else None
 
 
 def _split(op: Op) -> tuple[int, Op] | None:
     """`op` as a fixed address plus another value."""
-    op = unmasked(op)
+    op = source_of(op)
     if op.kind is Kind.ADD:
         for base, other in (op.args, op.args[::-1]):
             if (address := _address(base)) is not None:
-                return address, unmasked(other)
+                return address, source_of(other)
     return None
 
 
@@ -58,7 +48,7 @@ class TableReader:
 
     def read(self, body: Body, node: Node, jump: Op) -> JumpTable | None:
         """`jump` is the CALL or SWITCH that ends `node`."""
-        tables = {self._one(body, node, jump, target) for target in alternatives(unmasked(jump.args[0]))}
+        tables = {self._one(body, node, jump, target) for target in alternatives(jump.args[0])}
         return tables.pop() if len(tables) == 1 else None
 
     def _one(self, body: Body, node: Node, jump: Op, target: Op) -> JumpTable | None:
@@ -131,12 +121,12 @@ class TableReader:
 def _offset_load(op: Op) -> Op | None:
     if op.kind is not Kind.EXTEND or op.detail != 32:
         return None
-    load = unmasked(op.args[0])
+    load = source_of(op.args[0])
     return load if load.kind is Kind.LOAD and load.bits == 32 else None
 
 
 def _core(op: Op) -> Op:
-    while (op := unmasked(op)).kind in (Kind.LOW, Kind.EXTEND, Kind.INSERT) or (
+    while (op := source_of(op)).kind in (Kind.LOW, Kind.EXTEND, Kind.INSERT) or (
         op.kind is Kind.LOAD and len(op.args) == 2
     ):
         op = op.args[-1]
@@ -182,4 +172,4 @@ def is_tail_call(body: Body, jump: Op) -> bool:
     if place is not None and place.anchor is body.stack_pointer and place.offset:
         return False
     handed_over = (Kind.LOAD, Kind.ENTRY, Kind.RESULT, Kind.ADDRESS, Kind.CONST, Kind.SHUFFLE, Kind.LOW)
-    return all(unmasked(target).kind in handed_over for target in alternatives(unmasked(jump.args[0])))
+    return all(target.kind in handed_over for target in alternatives(jump.args[0]))

@@ -101,5 +101,6 @@ class Additions:
     def overlay(self, image: Image) -> Image:
         """`image` with the constants at their provisional addresses, to analyse edited functions before linking."""
         size = len(self.constants)
+        loaded = [segment for segment in image.segments if segment.address != Space.CONSTANT.at(0)]
         segment = Segment(Space.CONSTANT.at(0), size, len(image.data), size, writable=False, executable=False)
-        return replace(image, data=image.data + self.constants, segments=[*image.segments, segment])
+        return replace(image, data=image.data + self.constants, segments=[*loaded, segment])

@@ -4,14 +4,14 @@ Summaries are made callees first. Then, callers first, each function is searched
 for it: its own wrong paths, whatever a caller in the library passes, and, for an entry, anything at all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from analyses.findings import Leak, LeakKind, Verdict
 from analyses.spectre.assumptions import SHARED
-from analyses.spectre.flow import OWN_SOURCE, FlowGraph, Link
+from analyses.spectre.flow import OWN_SOURCE, Link
 from analyses.spectre.program import Program
-from analyses.spectre.reach import counts, summarise, witnesses
+from analyses.spectre.reach import Site, counts, summarise, witnesses
 from analyses.spectre.summary import FROM_CALLER, OWN, Causes, Summary
 from lifter.decode import shape
 from lifter.registers import members
@@ -26,7 +26,7 @@ class _Story(NamedTuple):
 
 
 def check(program: Program) -> Verdict:
-    summaries, leaking = _summaries(program)
+    summaries, leaking = summarise_all(program, {})
     inherited: dict[int, dict[Causes, _Story]] = {address: {} for address in program.order}
     for address in program.library.entries & inherited.keys():
         story = _Story("a caller that enters on a wrong path", (address,))
@@ -58,14 +58,15 @@ def check(program: Program) -> Verdict:
     return Verdict([leak for address in sorted(leaks) for leak in leaks[address]], unknown, list(SHARED))
 
 
-def _summaries(program: Program) -> tuple[dict[int, Summary], set[int]]:
+def summarise_all(program: Program, fences: Mapping[int, set[Site]]) -> tuple[dict[int, Summary], set[int]]:
     """Also returns the functions whose own wrong paths reach a transmitter or a callee's."""
     summaries: dict[int, Summary] = {}
     leaking = set()
 
     def visit(address: int) -> set[int]:
-        graph = FlowGraph(program.skeletons[address], summaries)
-        summary = summarise(graph, program.library.conventions[address].clobbers, program.untrusted[address])
+        graph = program.graph(address, summaries)
+        clobbers = program.library.conventions[address].clobbers
+        summary = summarise(graph, clobbers, program.untrusted[address], fences.get(address, ()))
         if summary.requires & OWN:
             leaking.add(address)
         return program.callers[address] if record(summaries, address, summary) else set()
@@ -86,7 +87,7 @@ class _Search:
     def __init__(
         self, program: Program, summaries: dict[int, Summary], address: int, inherited: dict[Causes, _Story]
     ) -> None:
-        self.graph = FlowGraph(program.skeletons[address], summaries)
+        self.graph = program.graph(address, summaries)
         self.untrusted = program.untrusted[address]
         self.steps = witnesses(self.graph, OWN | sum(inherited), self.untrusted)
         self.calls = {i.address for i in program.library.functions[address].instructions() if shape(i.code).is_call}

@@ -16,6 +16,10 @@ type Input = int
 INPUTS = registers.COUNT + STACK_WORDS
 
 
+POISON = (0xC << 60).to_bytes(8, "little")
+"""What rsp becomes on a wrong path: negative however far the stack then moves, and not the address of anything."""
+
+
 def stack_word(number: int) -> Input:
     return registers.COUNT + number
 
@@ -24,11 +28,13 @@ class State(Enum):
     WRONG_PATH = auto()  # execution may be on a wrong path; every other fact implies this one
     WILD_STORE = auto()  # a wrong-path store may have gone anywhere
     GLOBALS = auto()  # a wrong-path store may have put a secret somewhere in the library's data
+    BLIND = auto()  # execution may be on a wrong path that the misspeculation flag does not show
+    WAS_BLIND = auto()  # BLIND as it stood before the branch just taken, which a flag update makes up for
 
     __hash__ = object.__hash__
 
 
-WRONG_PATH, WILD_STORE, GLOBALS = State
+WRONG_PATH, WILD_STORE, GLOBALS, BLIND, WAS_BLIND = State
 
 
 class StackSlot(NamedTuple):
@@ -54,20 +60,6 @@ class Written:
 
 
 @dataclass(frozen=True, slots=True)
-class Blind:
-    """Execution may be on a wrong path although this misspeculation flag is not all ones."""
-
-    flag: int
-
-
-@dataclass(frozen=True, slots=True)
-class BeforeBranch:
-    """`fact` as it stood before the branch just taken, which a flag update makes up for."""
-
-    fact: "Fact"
-
-
-@dataclass(frozen=True, slots=True)
 class Untrusted:
     """`fact`, if the caller cannot vouch for this pointer argument."""
 
@@ -75,7 +67,14 @@ class Untrusted:
     fact: "Fact"
 
 
-type Fact = int | State | StackSlot | Global | Written | Blind | BeforeBranch | Untrusted
+@dataclass(frozen=True, slots=True)
+class Exposed:
+    """For `sni`: this atom may depend on something that was not known when the wrong path began."""
+
+    atom: int
+
+
+type Fact = int | State | StackSlot | Global | Written | Untrusted | Exposed
 
 type Origins = dict[Fact, int]
 """The facts that something depends on, each with the address of the load or store that makes it so, or else 0."""

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from analyses.findings import LeakKind
 from analyses.spectre.facts import (
+    BLIND,
     GLOBALS,
+    WAS_BLIND,
     WILD_STORE,
     WRONG_PATH,
-    BeforeBranch,
-    Blind,
     Fact,
     Global,
     Input,
@@ -48,9 +48,11 @@ class Link(NamedTuple):
 class Demand(NamedTuple):
     """Transmitters, or one thing that a callee requires."""
 
+    segment: int
     links: list[Link]
     sites: list[tuple[LeakKind, int]]
     callee: int | None = None
+    """None also for one outside the library."""
     cause: Causes = 0
 
 
@@ -118,20 +120,12 @@ class FlowGraph:
     def _demands(self) -> Iterator[Demand]:
         for index, segment in enumerate(self._segments):
             for sink in segment.sinks:
-                yield Demand(self._linked(index, sink.origins), sink.sites)
+                yield Demand(index, self._linked(index, sink.origins), sink.sites)
             for callee, summary in self._callees.get(index, ()):
                 assert segment.call is not None
-                if callee is None:
-                    links = self._passed(index, summary.requires)
-                    yield Demand(links, [(LeakKind.SPECTRE_ADDRESS, segment.call.address)])
-                    continue
+                sites = [(LeakKind.SPECTRE_ADDRESS, segment.call.address)]
                 for bit in members(summary.requires):
-                    yield Demand(
-                        self._passed(index, 1 << bit),
-                        [(LeakKind.SPECTRE_ADDRESS, segment.call.address)],
-                        callee,
-                        1 << bit,
-                    )
+                    yield Demand(index, self._passed(index, 1 << bit), sites, callee, 1 << bit)
 
     def _node(self, index: int, fact: Fact) -> int:
         number = self._numbers.setdefault((index, fact), len(self.places))
@@ -144,16 +138,19 @@ class FlowGraph:
             index, fact = self.places[len(self.links)]
             if index == 0:
                 self.sources[len(self.links)] = self._cause_on_entry(fact)
-            segment, arriving = self._segments[index], []
-            merged = segment.phis.get(fact)
-            for position, (before, _) in enumerate(segment.predecessors):
-                incoming = fact if merged is None else merged[position]
-                if incoming is not None:
-                    links = self._leaving.get((before, incoming))
-                    if links is None:
-                        links = self._leaving[before, incoming] = self._leave(before, incoming)
-                    arriving.append((before, links))
-            self.links.append(arriving)
+            self.links.append(self._arriving(index, fact))
+
+    def _arriving(self, index: int, fact: Fact) -> list[tuple[int, list[Link]]]:
+        segment, arriving = self._segments[index], []
+        merged = segment.phis.get(fact)
+        for position, (before, _) in enumerate(segment.predecessors):
+            incoming = fact if merged is None else merged[position]
+            if incoming is not None:
+                links = self._leaving.get((before, incoming))
+                if links is None:
+                    links = self._leaving[before, incoming] = self._leave(before, incoming)
+                arriving.append((before, links))
+        return arriving
 
     def _cause_on_entry(self, fact: Fact) -> Causes:
         if fact in self.skeleton.inputs:
@@ -179,19 +176,21 @@ class FlowGraph:
         links = [Link(self._node(index, fact), 0)]
         if segment.stores and type(fact) is not int:
             hits: Origins = {}
-            for (region, guard, public), address in segment.stores.items():
+            for (region, public), address in segment.stores.items():
                 if (reached := reach(region, fact, self.skeleton.frame, public)) is not Reach.NEVER:
-                    hits.setdefault(guard if reached is Reach.ALWAYS else Untrusted(region.which, guard), address)
+                    hits.setdefault(
+                        WRONG_PATH if reached is Reach.ALWAYS else Untrusted(region.which, WRONG_PATH), address
+                    )
             links += self._linked(index, hits)
         return links
 
     def _leave(self, index: int, fact: Fact) -> list[Link]:
         segment = self._segments[index]
-        if type(fact) is BeforeBranch:
-            return self._at_end(index, fact.fact)
+        if fact is WAS_BLIND:
+            return self._at_end(index, WAS_BLIND if WAS_BLIND in segment.changes else BLIND)
         if segment.call:
             return self._after_call(index, segment.call, fact)
-        if segment.branch is not None and (fact is WRONG_PATH or type(fact) is Blind):
+        if segment.branch is not None and (fact is WRONG_PATH or fact is BLIND):
             return [Link(OWN_SOURCE, segment.branch), *self._at_end(index, fact)]
         return self._at_end(index, fact)
 
@@ -199,8 +198,10 @@ class FlowGraph:
         summaries = [summary for _, summary in self._callees[index]]
         if fact in call.results:
             return self._passed(index, _union(summary.result(call.results[fact]) for summary in summaries))
+        if fact is BLIND:
+            return self._passed(index, _union(summary.states.get(BLIND, 0) for summary in summaries))
         links = self._at_end(index, fact) if any(summary.lets_through for summary in summaries) else []
-        if fact is WRONG_PATH or type(fact) is Blind:
+        if fact is WRONG_PATH:
             return self._passed(index, _union(summary.states.get(WRONG_PATH, 0) for summary in summaries) & OWN) + links
         if type(fact) is not int:
             for region, causes in self._writes[index]:

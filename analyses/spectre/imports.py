@@ -6,7 +6,7 @@ name only tells how many arguments there are, whether it spills registers, and w
 
 from functools import cache
 
-from analyses.spectre.facts import WRONG_PATH, State, stack_word
+from analyses.spectre.facts import WRONG_PATH, stack_word
 from analyses.spectre.summary import ON_ENTRY, OWN, Summary, transient
 from lifter import registers
 from lifter.library import Callees
@@ -29,7 +29,15 @@ _BY_ARGUMENT_COUNT = (
 _ARGUMENT_COUNTS = {name: count for count, names in enumerate(_BY_ARGUMENT_COUNT) for name in names.split()}
 _COPYING = {"memcpy", "memmove", "mempcpy", "memset", "__memcpy_chk", "__memmove_chk", "__memset_chk"}
 _SEARCHING = {"memcmp", "bcmp", "memchr", "qsort", *(name for name in _ARGUMENT_COUNTS if name.startswith("str"))}
-_SPILL_NOTHING = _COPYING | {"memcmp", "bcmp", "memchr", "strlen", "__errno_location"}
+_SPILL_NOTHING = _COPYING | {
+    "memcmp",
+    "bcmp",
+    "memchr",
+    "strlen",
+    "__errno_location",
+    "explicit_bzero",
+    "__explicit_bzero_chk",
+}
 _FRESH_MEMORY = {"malloc", "calloc", "realloc", "aligned_alloc", "_Znwm", "_Znam", "__cxa_allocate_exception"}
 
 
@@ -42,7 +50,7 @@ def import_summary(name: str | None, pushed: int) -> Summary:
     )
     requires = sum(map(transient, arguments)) | (ON_ENTRY[WRONG_PATH] if name in _SEARCHING else 0)
     clobbers = registers.CALLER_SAVED if name in _SPILL_NOTHING else registers.ALL
-    states = dict.fromkeys(State, OWN) | {WRONG_PATH: OWN | ON_ENTRY[WRONG_PATH]}
+    states = dict.fromkeys(ON_ENTRY, OWN) | {WRONG_PATH: OWN | ON_ENTRY[WRONG_PATH]}
     return Summary(requires, {}, clobbers, states)
 
 

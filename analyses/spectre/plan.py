@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lifter.registers import Location
+
 
 class Before(NamedTuple):
     """The point before the instruction with this address, however control reaches it."""
@@ -27,6 +29,16 @@ class Protection:
     fences: list[Point] = field(default_factory=list)
     outer_fence: bool = False
     """Callers outside the plan enter through a fence. Calls in the plan have made it needless, and skip it."""
+
+
+@dataclass(slots=True)
+class Masking:
+    """One function's masks. They go in first, and fences are planned on the result."""
+
+    updates: list[OnEdge] = field(default_factory=list)
+    """Edges out of conditional branches on which the misspeculation flag is brought up to date."""
+    masks: dict[Before, list[Location]] = field(default_factory=dict)
+    """Registers to mask, at points where the flags are dead."""
 
 
 type Plan = dict[int, Protection]

@@ -19,22 +19,27 @@ _SELDOM = 0.2
 
 
 def plan_fences(program: Program) -> Plan:
-    summaries: dict[int, Summary] = {}
-    fences: dict[int, set[Site]] = {}
-
-    def visit(address: int) -> set[int]:
-        graph, untrusted = FlowGraph(program.skeletons[address], summaries), program.untrusted[address]
-        fences[address] = choose_fences(graph, untrusted, fences.get(address, set()))
-        summary = summarise(graph, program.library.conventions[address].clobbers, untrusted, fences[address])
-        return program.callers[address] if record(summaries, address, summary) else set()
-
-    settle(program.order, visit)
+    fences, summaries = fence_sites(program)
     plan = {}
     for address, skeleton in program.skeletons.items():
         outer = address in program.library.entries and summaries[address].requires != 0
         if fences[address] or outer:
             plan[address] = Protection(sorted(_point(skeleton, site) for site in fences[address]), outer)
     return plan
+
+
+def fence_sites(program: Program) -> tuple[dict[int, set[Site]], dict[int, Summary]]:
+    summaries: dict[int, Summary] = {}
+    fences: dict[int, set[Site]] = {}
+
+    def visit(address: int) -> set[int]:
+        graph, untrusted = program.graph(address, summaries), program.untrusted[address]
+        fences[address] = choose_fences(graph, untrusted, fences.get(address, set()))
+        summary = summarise(graph, program.library.conventions[address].clobbers, untrusted, fences[address])
+        return program.callers[address] if record(summaries, address, summary) else set()
+
+    settle(program.order, visit)
+    return fences, summaries
 
 
 def choose_fences(graph: FlowGraph, untrusted: int, given: set[Site]) -> set[Site]:

@@ -1,6 +1,6 @@
 """Says which region a value points into, on a wrong path as on the right one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from analyses.spectre.facts import Input, stack_word
 from analyses.spectre.imports import returns_fresh_memory
@@ -16,9 +16,9 @@ def input_of(entry: Op) -> Input:
 
 
 class Pointers:
-    def __init__(self, body: Body, copies: Mapping[Op, Op], callees: Callable[[Op], Callees | None]) -> None:
+    def __init__(self, body: Body, callees: Callable[[Op], Callees | None]) -> None:
         self._body, self._callees = body, callees
-        self._ranges = Ranges(body, copies)
+        self._ranges = Ranges(body)
         self.anchors = {
             anchor: number for number, anchor in enumerate(dict.fromkeys(p.anchor for p in body.frame.values()))
         }

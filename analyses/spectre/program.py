@@ -1,12 +1,13 @@
 """The functions in scope as skeletons, with what only their callers can tell about them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from analyses.spectre.facts import INPUTS, stack_word
-from analyses.spectre.flow import doubt_about
+from analyses.spectre.flow import FlowGraph, doubt_about
 from analyses.spectre.reduce import reduce
 from analyses.spectre.skeleton import CallSite, Skeleton
+from analyses.spectre.summary import Summary
 from lifter import registers
 from lifter.graphs import postorder
 from lifter.library import Library
@@ -26,6 +27,9 @@ class Program:
     untrusted: dict[int, int]
     """For each function, a bit for each argument that some caller cannot vouch for as a pointer."""
 
+    def graph(self, address: int, summaries: Mapping[int, Summary]) -> FlowGraph:
+        return FlowGraph(self.skeletons[address], summaries)
+
 
 def reduce_program(
     library: Library, scope: Iterable[int], jobs: int, known: dict[int, Skeleton] | None = None
@@ -33,7 +37,9 @@ def reduce_program(
     """`known` are skeletons that need not be made again."""
     skeletons = dict(known or {})
     missing = sorted(set(scope) - skeletons.keys())
-    made = parallel_map(lambda address: reduce(library, library.ssa(library.functions[address])), missing, jobs)
+    made = parallel_map(
+        lambda address: reduce(library, library.ssa(library.functions[address], masks=True)), missing, jobs
+    )
     skeletons = dict(sorted((skeletons | dict(zip(missing, made, strict=True))).items()))
     callees = {address: sorted({callee for _, callee in _calls(skeleton)}) for address, skeleton in skeletons.items()}
     callers: dict[int, set[int]] = {address: set() for address in skeletons}

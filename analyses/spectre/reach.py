@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 
-from analyses.spectre.facts import State, Written
+from analyses.spectre.facts import Written
 from analyses.spectre.flow import FlowGraph, Link
-from analyses.spectre.summary import FIRST_CONDITIONAL_BIT, UNCONDITIONAL, Causes, Summary, if_untrusted
+from analyses.spectre.summary import FIRST_CONDITIONAL_BIT, ON_ENTRY, UNCONDITIONAL, Causes, Summary, if_untrusted
 from lifter.registers import Mask, members
 from lifter.solver import settle
 
@@ -48,7 +48,7 @@ def witnesses(
 
 def summarise(graph: FlowGraph, clobbers: Mask, untrusted: int, fences: Collection[Site] = ()) -> Summary:
     results = graph.result_links()
-    states = {state: graph.exit_links(state) for state in State}
+    states = {state: graph.exit_links(state) for state in ON_ENTRY}
     writes = {
         pointer: (extent, graph.exit_links(Written(pointer))) for pointer, extent in graph.written_extents().items()
     }

@@ -3,7 +3,7 @@
 LOAD: whatever is loaded on a wrong path is transient. SAFE-LOAD: unless it comes from read-only data, from a variable
 at a fixed address, or from a spill slot that is written on every path; then it is as transient as what is there.
 STORE: a wrong-path store makes transient all that it can reach, as there is no telling what is secret. INIT: a fence
-ends every fact. SET and PROTECT: a masked value is transient only if its flag is blind. Addresses, branch conditions,
+ends every fact. SET and PROTECT: a masked value is transient only if the flag is blind. Addresses, branch conditions,
 indirect targets and the operands of variable-latency instructions are sinks.
 """
 
@@ -14,10 +14,11 @@ from analyses.findings import LeakKind
 from analyses.frequency import frequencies
 from analyses.spectre.canary import is_canary, is_canary_check
 from analyses.spectre.facts import (
+    BLIND,
+    POISON,
+    WAS_BLIND,
     WILD_STORE,
     WRONG_PATH,
-    BeforeBranch,
-    Blind,
     Fact,
     Global,
     Input,
@@ -26,7 +27,6 @@ from analyses.spectre.facts import (
     Untrusted,
     stack_word,
 )
-from analyses.spectre.masking import find_masking
 from analyses.spectre.pointers import Pointers, input_of
 from analyses.spectre.regions import ANYWHERE, Base, Frame, Reach, Region, reach, written_through
 from analyses.spectre.skeleton import CallSite, Segment, Sink, Skeleton, Store
@@ -40,7 +40,8 @@ _STABLE = (Kind.CONST, Kind.ADDRESS, Kind.THREAD)
 _SINKS = {Kind.BRANCH: LeakKind.SPECTRE_BRANCH, Kind.SWITCH: LeakKind.SPECTRE_BRANCH}
 _SINKS[Kind.LATENCY] = LeakKind.SPECTRE_LATENCY
 _MEMORY = {Kind.LOAD, Kind.LOAD_RANGE, Kind.STORE, Kind.STORE_RANGE}
-_SPECIAL = {*_SINKS, *_MEMORY, Kind.FENCE, Kind.CALL, Kind.RESULT, Kind.RESTORED, Kind.RETURN}
+_MASKING = {Kind.TRACK, Kind.MASKED, Kind.NEW_STACK}
+_SPECIAL = {*_SINKS, *_MASKING, *_MEMORY, Kind.FENCE, Kind.CALL, Kind.RESULT, Kind.RESTORED, Kind.RETURN}
 
 
 def reduce(library: Library, body: Body) -> Skeleton:
@@ -51,8 +52,7 @@ class _Reducer:
     def __init__(self, library: Library, body: Body) -> None:
         self.library, self.body = library, body
         self.instructions = {instruction.address: instruction for instruction in body.function.instructions()}
-        self.masking = find_masking(body, library.image)
-        self.pointers = Pointers(body, self.masking.masks, self._callees)
+        self.pointers = Pointers(body, self._callees)
         self.sizes: dict[StackSlot, int] = {}
         self.frame = Frame(self.pointers.extents, self.sizes)
         self.segments: list[Segment] = []
@@ -60,7 +60,9 @@ class _Reducer:
         self.defined: dict[Op, tuple[Segment, Origins]] = {}
         """For a value that is not a leaf, a phi or a call's result: where, and its origins there."""
         self.local: dict[Op, Origins] = {}
-        self.blind: dict[Op, Origins] = {}
+        self.blind: Fact = BLIND
+        """What BLIND now amounts to, in terms of the start of the segment."""
+        self.masked: set[Op] = set()
         self.spills: dict[StackSlot, tuple[Origins, dict[Store, int]]] = {}
         """Slots written in this segment, each with the wrong-path stores since."""
         self.sinks: dict[tuple[Fact, ...], Sink] = {}
@@ -79,8 +81,6 @@ class _Reducer:
             for phi in node.phis:
                 if type(phi.detail) is int:
                     segment.phis[self._number(phi)] = [self._fact(arg) for arg in phi.args]
-                if phi in self.masking.flags:
-                    segment.phis[Blind(self._number(phi))] = [self._blind_fact(arg) for arg in phi.args]
         inputs: dict[Fact, Input] = {}
         for leaf in self.body.leaves:
             if leaf.kind is Kind.ENTRY:
@@ -98,12 +98,12 @@ class _Reducer:
         first = len(self.segments)
         unwinds = any(op.kind is Kind.CALL and op.detail.unwinds for op in node.ops[:2])
         self._open(Segment(node.label, addresses[0] if addresses and not unwinds else None, weight, node.depth))
-        local, defined, masks = self.local, self.defined, self.masking.masks
+        if not node.ops and len(node.predecessors) == 1:
+            self.segment.changes[WAS_BLIND] = {WAS_BLIND: 0}
+        local, defined = self.local, self.defined
         for op in node.ops:
             if op.kind not in _SPECIAL:
-                local[op] = origins = (
-                    self._masked(op) if op in masks or op in self.masking.updates else self._union(op.args)
-                )
+                local[op] = origins = self._union(op.args)
                 defined[op] = self.segment, origins
             elif op.kind is Kind.CALL:
                 self.segment.call = self._call(op)
@@ -116,14 +116,15 @@ class _Reducer:
         return first, len(self.segments) - 1
 
     def _open(self, segment: Segment) -> None:
-        self.segment = segment
+        self.segment, self.blind = segment, BLIND
         self.segments.append(segment)
-        for table in (self.local, self.blind, self.spills, self.sinks):
+        for table in (self.local, self.masked, self.spills, self.sinks):
             table.clear()
 
     def _close(self) -> None:
         self.segment.changes |= {slot: self._content(slot) for slot in self.spills}
-        self.segment.changes |= {Blind(self._number(op)): origins for op, origins in self.blind.items()}
+        if self.blind is not BLIND and not self.segment.fenced:
+            self.segment.changes[BLIND] = {self.blind: 0}
         self.segment.sinks = list(self.sinks.values())
 
     def _special(self, node: Node, op: Op) -> None:
@@ -135,9 +136,11 @@ class _Reducer:
                 self.defined[op] = segment, origins
             elif not segment.fenced:
                 self._store(op)
+        elif kind in _MASKING:
+            self._masking(op)
         elif kind is Kind.FENCE:
             segment.fenced = True
-            for table in (self.local, self.blind, self.spills, segment.stores):
+            for table in (self.local, self.spills, segment.stores):
                 table.clear()
         elif kind is Kind.RETURN:
             self._sink(LeakKind.SPECTRE_ADDRESS, op, self._of(op.args[0]))
@@ -183,27 +186,23 @@ class _Reducer:
                 union = origins | union if union else origins
         return union
 
-    def _blind_fact(self, op: Op) -> Fact:
-        return Blind(self._number(op)) if op in self.masking.flags or op in self.masking.masks else WRONG_PATH
+    def _masking(self, op: Op) -> None:
+        image = self.library.image
+        if op.kind is Kind.MASKED:
+            self.masked.add(op)
+            self.local[op] = origins = _NOTHING if self.segment.fenced else {self.blind: 0}
+            self.defined[op] = self.segment, origins
+        elif op.kind is Kind.NEW_STACK:
+            self.segment.new_stack = op.address
+            self.blind = self.blind if self._is_poisoned(op.args[0]) else WRONG_PATH
+        elif image.is_read_only(op.args[0].detail, 8) and image.read(op.args[0].detail, 8) == POISON:
+            self.blind = WAS_BLIND
+        else:
+            self.blind = WRONG_PATH
 
-    def _blindness(self, op: Op) -> Origins:
-        return _NOTHING if self.segment.fenced else self.blind.get(op) or {self._blind_fact(op): 0}
-
-    def _masked(self, op: Op) -> Origins:
-        if self.segment.fenced:
-            return _NOTHING
-        if op in self.masking.masks:
-            self.blind[op] = self._blindness(op.args[1])
-            return self.blind[op]
-        self.blind[op] = {BeforeBranch(self._blind_fact(self.masking.updates[op])): 0}
-        return self._union(op.args)
-
-    def _guard(self, address: Op) -> Fact:
-        """An access through masked registers goes to the unmapped pages around address zero."""
-        if not self.masking.masks:
-            return WRONG_PATH
-        parts = {fact for part in _registers_of(address) for fact in self._blindness(part)}
-        return parts.pop() if len(parts) == 1 else WRONG_PATH
+    def _is_poisoned(self, address: Op) -> bool:
+        """Whether, on a wrong path that the flag shows, it points at nothing."""
+        return bool(self.masked) and self.masked.issuperset(_registers_of(address))
 
     def _slot(self, place: Slot, size: int) -> StackSlot:
         slot = StackSlot(self.pointers.anchors[place.anchor], place.offset)
@@ -221,18 +220,20 @@ class _Reducer:
             reached = reach(store.region, fact, self.frame, store.public)
             if reached is not Reach.NEVER:
                 origins = origins | {
-                    store.guard if reached is Reach.ALWAYS else Untrusted(store.region.which, store.guard): address
+                    WRONG_PATH if reached is Reach.ALWAYS else Untrusted(store.region.which, WRONG_PATH): address
                 }
         return {WRONG_PATH: origins[WRONG_PATH]} if WRONG_PATH in origins else origins
 
     def _load(self, op: Op) -> Origins:
         address = op.args[0]
+        if op.kind is Kind.LOAD and self._is_poisoned(address):
+            return {self.blind: op.address}
         if op.kind is Kind.LOAD and len(op.args) == 2:
             origins = self._content(self._slot(op.detail, op.bits // 8))
         elif op.kind is Kind.LOAD and (fixed := _fixed_address(address)) is not None:
             origins = self._variable(fixed, op.bits // 8)
         else:
-            return _NOTHING if is_canary(op) else {self._guard(address): op.address}
+            return _NOTHING if is_canary(op) else {WRONG_PATH: op.address}
         return {fact: witness or op.address for fact, witness in origins.items()}
 
     def _variable(self, address: int, size: int) -> Origins:
@@ -255,9 +256,9 @@ class _Reducer:
         if op.kind is Kind.STORE and op.detail:
             if written_through(region, self.frame) is None:
                 return  # the slots that it overlaps have lost their value in the SSA form
-            self.segment.stores.setdefault(Store(region, WRONG_PATH, False), op.address)
+            self.segment.stores.setdefault(Store(region, False), op.address)
             return
-        store = Store(region, self._guard(op.args[0]), op.args[1].kind is Kind.CONST)
+        store = Store(region, op.args[1].kind is Kind.CONST)
         self.segment.stores.setdefault(store, op.address)
         coarse = store._replace(region=region if region.base is Base.STACK else region._replace(low=0, high=0))
         for _, since in self.spills.values():

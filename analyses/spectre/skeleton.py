@@ -21,8 +21,6 @@ class Sink(NamedTuple):
 
 class Store(NamedTuple):
     region: Region
-    guard: Fact
-    """True whenever it can go wrong: WRONG_PATH, or Blind for a masked pointer."""
     public: bool
 
 
@@ -56,6 +54,8 @@ class Segment:
     stores: dict[Store, int] = field(default_factory=dict)
     """With the address of one that does it. Those after a fence are left out."""
     sinks: list[Sink] = field(default_factory=list)
+    new_stack: int | None = None
+    """An instruction that sets rsp afresh, and so drops the misspeculation flag."""
     branch: int | None = None
     call: CallSite | None = None
     returns: dict[Location, Origins] | None = None

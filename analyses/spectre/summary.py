@@ -7,15 +7,15 @@ vouch for that pointer.
 
 from dataclasses import dataclass, field
 
-from analyses.spectre.facts import GLOBALS, INPUTS, WILD_STORE, WRONG_PATH, Input, State
+from analyses.spectre.facts import BLIND, GLOBALS, INPUTS, WILD_STORE, WRONG_PATH, Input, State
 from lifter.ranges import UNBOUNDED
 from lifter.registers import Location
 
 type Causes = int
 
 OWN: Causes = 1
-ON_ENTRY: dict[State, Causes] = {WRONG_PATH: 2, WILD_STORE: 4, GLOBALS: 8}
-FIRST_INPUT_BIT = 4
+ON_ENTRY: dict[State, Causes] = {WRONG_PATH: 2, WILD_STORE: 4, GLOBALS: 8, BLIND: 16}
+FIRST_INPUT_BIT = 5
 FIRST_CONDITIONAL_BIT = FIRST_INPUT_BIT + INPUTS
 UNCONDITIONAL: Causes = (1 << FIRST_CONDITIONAL_BIT) - 1
 FROM_CALLER: Causes = UNCONDITIONAL & ~OWN

@@ -24,7 +24,6 @@ class Mode:
 DEFAULT = Mode("auto", "sct", "auto")
 MODES = [
     DEFAULT,
-    # Mode("fence", "sct", "fence"),
-    # Mode("mask", "sct", "mask"),
-    # Mode("sni", "sni", "auto"),
+    Mode("fence", "sct", "fence"),
+    Mode("mask", "sct", "mask"),
 ]

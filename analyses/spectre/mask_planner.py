@@ -1,0 +1,157 @@
+"""Plans selective masking: only a transient value that reaches a transmitter is masked.
+
+No flag can see the wrong paths of the caller or of an import, so those need fences in any case. Given them, each
+function whose own or inherited wrong paths still leak gets masks, if that is cheaper than more fences. The flag is then
+updated on just the edges that lead from a fence to a mask. None of this has to be right: fences are planned afterwards,
+on the masked code, for whatever is left.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from analyses.spectre.check import summarise_all
+from analyses.spectre.cut import cost, place_fences
+from analyses.spectre.flow import FlowGraph, Link, summaries_at
+from analyses.spectre.mask_sites import Needs, place_masks
+from analyses.spectre.plan import Masking, OnEdge
+from analyses.spectre.planner import fence_sites
+from analyses.spectre.program import Program
+from analyses.spectre.reach import Site, counts, witnesses
+from analyses.spectre.skeleton import Skeleton
+from analyses.spectre.summary import FIRST_INPUT_BIT, OWN, Causes, Summary
+from lifter import registers
+from lifter.graphs import postorder
+from lifter.masks import condition_of
+from lifter.solver import settle
+
+FENCE_COST = 30
+"""In masks or flag updates."""
+_WORTH_MASKING = 0.1
+"""Fences that run less often than this for each call are left as they are."""
+
+
+def plan_masks(program: Program, everywhere: bool) -> dict[int, Masking]:
+    """Unless `everywhere`, only where it is cheaper than fences."""
+    return _Planner(program, everywhere).run()
+
+
+def _without_branches(skeleton: Skeleton) -> Skeleton:
+    segments = [segment if segment.branch is None else replace(segment, branch=None) for segment in skeleton.segments]
+    return replace(skeleton, segments=segments)
+
+
+class _Planner:
+    def __init__(self, program: Program, everywhere: bool) -> None:
+        self.program, self.everywhere = program, everywhere
+        tracked = {address: _without_branches(skeleton) for address, skeleton in program.skeletons.items()}
+        self.unavoidable, _ = fence_sites(replace(program, skeletons=tracked))
+        self.summaries, self.leaking = summarise_all(program, self.unavoidable)
+        self.fences = dict(self.unavoidable)
+        self.inherited: dict[int, Causes] = defaultdict(int)
+        self.needs: dict[int, Needs] = {}
+        self.masked: dict[int, set[int]] = {}
+        """By function, the segments that have masks."""
+
+    def run(self) -> dict[int, Masking]:
+        settle(self.program.order[::-1], self._choose, self.leaking)
+        plan: dict[int, Masking] = defaultdict(Masking)
+        for address, index, edges in self._tracked_segments():
+            segments, blocks = self.program.skeletons[address].segments, self.program.library.functions[address].blocks
+            for source in (segments[before].label for before in edges):
+                if condition_of(blocks[source].instructions[-1].code) and len(set(blocks[source].successors)) == 2:
+                    plan[address].updates.append(OnEdge(source, segments[index].label))
+            if (reset := segments[index].new_stack) is not None:
+                self.needs.setdefault(address, Needs()).new_stacks.add(reset)
+        for address, needs in self.needs.items():
+            plan[address].masks = place_masks(self.program.library, self.program.library.functions[address], needs)
+        return {address: plan[address] for address in sorted(plan) if plan[address].updates or plan[address].masks}
+
+    def _choose(self, address: int) -> Iterator[int]:
+        skeleton, untrusted, given = (
+            self.program.skeletons[address],
+            self.program.untrusted[address],
+            self.unavoidable[address],
+        )
+        graph, causes = FlowGraph(skeleton, self.summaries), OWN | self.inherited[address]
+        holding = witnesses(graph, causes, untrusted, given)
+
+        def leaks(links: list[Link]) -> bool:
+            return any(link.source in holding and counts(link, untrusted) for link in links)
+
+        needs, passed_on = Needs(), []
+        work: dict[int, int] = defaultdict(int)
+        for demand in (demand for demand in graph.demands if leaks(demand.links)):
+            location = demand.cause.bit_length() - 1 - FIRST_INPUT_BIT
+            work[demand.segment] += 1
+            if not demand.cause:
+                needs.sinks.update(demand.sites)
+            elif 0 <= location < registers.CF:
+                needs.arguments[demand.sites[0][1]].add(location)
+            elif demand.callee is not None:
+                passed_on.append((demand.callee, demand.cause))
+        self.needs.pop(address, None)
+        self.masked.pop(address, None)
+        if work and not self.everywhere:
+            fences = place_fences(graph, causes, untrusted, given)
+            if self._fences_are_cheaper(skeleton, fences, work):
+                self.fences[address] = given | fences
+                return
+        self.fences[address] = given
+        if work:
+            self.needs[address], self.masked[address] = needs, set(work)
+        for callee, cause in passed_on:
+            if not self.inherited[callee] & cause:
+                self.inherited[callee] |= cause
+                yield callee
+
+    def _fences_are_cheaper(self, skeleton: Skeleton, fences: set[Site], work: dict[int, int]) -> bool:
+        runs = sum(cost(skeleton, site) for site in fences)
+        masks = sum(skeleton.segments[index].weight * count for index, count in work.items())
+        updates = sum(segment.weight for segment in skeleton.segments if segment.branch is not None)
+        return runs < _WORTH_MASKING or runs * FENCE_COST < masks + updates
+
+    def _tracked_segments(self) -> Iterator[tuple[int, int, list[int]]]:
+        """Those in which the flag must be right, each with the predecessors that branch to it."""
+        skeletons = self.program.skeletons
+        call_sites: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for address, skeleton in skeletons.items():
+            for index, segment in enumerate(skeleton.segments):
+                for callee in segment.call.callees.functions if segment.call and segment.call.callees else ():
+                    call_sites[callee].append((address, index))
+
+        def open_edges(address: int, index: int) -> list[int]:
+            segment, fences = skeletons[address].segments[index], self.fences[address]
+            if segment.fenced or index in fences:
+                return []
+            return [before for before, _ in segment.predecessors if (before, index) not in fences]
+
+        def earlier(node: tuple[int, int, bool]) -> Iterator[tuple[int, int, bool]]:
+            """The flag is only followed out to all callers if it did not come in from one, by way of a return."""
+            address, index, outwards = node
+            if index == 0 and outwards:
+                yield from ((caller, at, True) for caller, at in call_sites[address])
+            for before in open_edges(address, index):
+                call = skeletons[address].segments[before].call
+                reached: list[tuple[int | None, Summary]] = summaries_at(call, self.summaries) if call else []
+                if all(callee is not None for callee, _ in reached):
+                    for callee in call.callees.functions if call and call.callees else ():
+                        yield from (
+                            (callee, at, False)
+                            for at, s in enumerate(skeletons[callee].segments)
+                            if s.returns is not None
+                        )
+                    if not reached or any(summary.lets_through for _, summary in reached):
+                        yield address, before, outwards
+
+        roots = [
+            (address, index, True) for address, indices in sorted(self.masked.items()) for index in sorted(indices)
+        ]
+        for address, index in sorted({node[:2] for node in postorder(roots, earlier)}):
+            segments = skeletons[address].segments
+            if index not in self.fences[address] and not segments[index].fenced:
+                yield (
+                    address,
+                    index,
+                    [before for before in open_edges(address, index) if segments[before].branch is not None],
+                )
