@@ -11,7 +11,7 @@ from string import Template
 
 from stanch.formats.json import encode
 from stanch.formats.text import verdict
-from stanch.formats.wording import RULES, UNCONFIRMED, coverage_lines
+from stanch.formats.wording import RULES, UNCONFIRMED, coverage_lines, witness_lines
 from stanch.report import FileReport, Report
 from stanch.reporting.listings import Listings
 
@@ -59,7 +59,7 @@ def _file(report: Report, file: FileReport, listings: Listings | None) -> dict[s
             finding.reason,
             finding.table,
             finding.confirmed,
-            finding.witness and encode(finding.witness).decode(),  # as text: JavaScript would round 64-bit numbers
+            finding.witness and witness_lines(finding.witness),
         )
         for finding in file.findings
     ]

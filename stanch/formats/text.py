@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from heapq import nsmallest
 from textwrap import wrap
 
-import msgspec
-
-from stanch.formats.wording import UNCONFIRMED, counted, coverage_lines
+from stanch.formats.wording import UNCONFIRMED, counted, coverage_lines, witness_lines
 from stanch.report import FileReport, Finding, Report
 from stanch.terminal import printable
 
@@ -132,8 +130,7 @@ class _Writer:
             details.append(("id", finding.id))
         if finding.reason:
             details.append(("reason", finding.reason))
-        if finding.witness is not None:
-            details.append(("witness", msgspec.json.encode(finding.witness).decode()))
+        details += [("" if row else "witness", line) for row, line in enumerate(witness_lines(finding.witness or {}))]
         yield from (self._line(f"        {label:<9}{value}", _DIM) for label, value in details if value)
 
     def _list(self, rows: list[str], indent: str) -> Iterator[str]:

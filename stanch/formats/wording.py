@@ -1,6 +1,6 @@
 """What the reports say in words, in one place, so that every format says the same."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stanch.report import Coverage, FindingKind, ReportOptions
 
@@ -63,12 +63,29 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def witness_lines(witness: dict[str, Any]) -> list[str]:
+    """A field to a line, and each of the two inputs on a line of its own, where they are easy to compare."""
+    lines = []
+    for name, value in witness.items():
+        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            lines += [f"{name} {count}: {_flat(item)}" for count, item in enumerate(value, 1)]
+        else:
+            lines.append(f"{name}: {_flat(value)}")
+    return lines
+
+
+def _flat(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} = {_flat(item)}" for name, item in value.items())
+    return ", ".join(map(_flat, value)) if isinstance(value, list) else str(value)
+
+
 def coverage_lines(coverage: Coverage, options: ReportOptions) -> list[tuple[str, str]]:
     exports = counted(coverage.exports, "export")
     if coverage.timing == "analysed":
         left_out = coverage.exports - coverage.exports_under_policy
         timing = f"{options.timing}, from {coverage.exports_under_policy:,} of {exports}"
-        timing += f"; the other {left_out:,} are not analysed" if left_out else ""
+        timing += f"; {left_out:,} not analysed" if left_out else ""
     elif options.timing == "off":
         timing = "not analysed"
     else:

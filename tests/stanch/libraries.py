@@ -1,6 +1,8 @@
 """The libraries and archives that these tests share."""
 
 import io
+import os
+import sys
 import tarfile
 import zipfile
 from pathlib import Path
@@ -11,6 +13,8 @@ from tests.support.process import run
 ROOT = Path(__file__).parents[2]
 VENDOR = ROOT / "samples/vendor"
 POLICY = VENDOR / "policy.toml"
+ON_PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+"""The environment for a script that runs `stanch`."""
 
 GADGET = """
     cmp rsi, rdx

@@ -1,14 +1,12 @@
 import json
-import os
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 import stanch
-from tests.stanch.libraries import GADGET, UNDECODABLE, VENDOR, clean, export, leaky
+from tests.stanch.libraries import GADGET, ON_PATH, UNDECODABLE, VENDOR, clean, export, leaky
 from tests.support.build import build_assembly, build_library
 from tests.support.process import run
 
@@ -35,7 +33,7 @@ def guarded(body):
 
 
 def test_the_vendors_three_releases():
-    played = run([VENDOR / "play"], env={"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}).stdout
+    played = run([VENDOR / "play"], env=ON_PATH).stdout
     assert re.findall(r"== exit (\d)", played) == ["0", "0", "1"]
     third = played.rpartition("== stanch check")[2]
     (named,) = re.findall(r"0x[0-9a-f]+  (s\S+  .*)", third)

@@ -17,7 +17,7 @@ function showDetail(report, library, finding) {
     html("dl", {}, facts(report, library, finding)),
     html("h3", {}, "Trace"),
     traceTable(library, finding),
-    finding.witness && [html("h3", {}, "Witness"), html("pre", { id: "witness" }, finding.witness)],
+    finding.witness && [html("h3", {}, "Witness"), html("pre", { id: "witness" }, finding.witness.map((line) => html("div", {}, line)))],
     html("h3", {}, "What to do"),
     html("p", { id: "remedy" }, rule.remedy.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part))),
     html("h3", {}, `Control flow of ${finding.name}`),
