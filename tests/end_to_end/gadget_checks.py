@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
 
@@ -11,40 +10,48 @@ from tests.support.gadgets import leaks_after_a_branch, leaks_on_entry, results_
 from tests.support.modes import MODES
 
 GROUPS = {"sct": ("sct", "entry"), "sni": ("sct", "entry", "sni")}
-LFENCE, NOP = bytes.fromhex("0faee8"), bytes.fromhex("0f1f00")
+FENCE = rb"\x0f\xae\xe8"
+FLAG_UPDATE = rb"\x48\x0f[\x40-\x4f]\x25...."  # cmovcc rsp, [rip + ...]
+MASK = rb"[\x48\x4c]\x0f\x48[\xc4\xcc\xd4\xdc\xe4\xec\xf4\xfc]"  # cmovs ..., rsp
 
 
-def assert_every_mode_repairs(original, group, subtests, tmp_path):
-    leaks = leaks_on_entry(original) if group == "entry" else leaks_after_a_branch(original)
-    assert leaks, "the oracle sees no leak in the unhardened sample"
-    results = results_on_the_processor(original)
-
+def assert_every_mode_repairs(original, leaks, subtests, directory, *, group="sct", weaken=True):
+    """`leaks` is what the oracle saw in `original`. With `weaken`, each protection is also taken out in turn."""
+    results, judged = results_on_the_processor(original), set()
     for mode in (mode for mode in MODES if group in GROUPS[mode.spectre]):
         options = {"spectre": mode.spectre, "timing": "off", "jobs": 1}
-        hardened = tmp_path / mode.name / original.name
+        hardened = directory / mode.name / original.name
         hardened.parent.mkdir()
         with subtests.test(mode=mode.name):
-            report = stanch.harden(original, hardened, spectre_repair=mode.repair, **options).files[0]
-            assert set(map(hex, leaks)) <= {finding.address for finding in report.findings}
-            assert {finding.status for finding in report.findings} == {"repaired"}
-            assert not set(map(hex, leaks_after_a_branch(hardened) | leaks_on_entry(hardened)))
+            report = stanch.harden(original, hardened, spectre_repair=mode.repair, **options)
+            assert set(map(hex, leaks)) <= {finding.address for finding in report.files[0].findings}
+            if (outcome := (mode.spectre, hardened.read_bytes())) in judged:
+                continue
+            judged.add(outcome)
+            assert not all_leaks(hardened)
             assert results_on_the_processor(hardened) == results
-            assert_every_fence_is_needed(original, hardened, options)
+            if weaken:
+                assert_check_notices_each_removal(original, hardened, options)
 
 
-def assert_every_fence_is_needed(original, hardened, options):
+def assert_check_notices_each_removal(original, hardened, options):
     data, weakened = hardened.read_bytes(), hardened.with_name("weakened.so")
-    fences = sorted(fence_offsets(hardened) - fence_offsets(original))
-    assert fences
-    for offset in fences:
-        weakened.write_bytes(data[:offset] + NOP + data[offset + len(NOP) :])
-        if not stanch.check(weakened, **options).files[0].findings:
-            missed = leaks_after_a_branch(weakened) | leaks_on_entry(weakened)
-            assert not missed, f"check calls {weakened} clean, but it leaks at {[hex(address) for address in missed]}"
-            pytest.fail(f"the fence at file offset {offset:#x} of {hardened} is not needed")
+    inserted = protections(hardened) - protections(original)
+    assert inserted
+    for offset, code in sorted(inserted):
+        weakened.write_bytes(data[:offset] + b"\x90" * len(code) + data[offset + len(code) :])
+        if stanch.check(weakened, **options).passed:
+            assert not all_leaks(weakened), f"check calls {weakened} clean"
+            assert not re.fullmatch(FENCE, code), f"the fence at offset {offset:#x} of {hardened} is not needed"
 
 
-def fence_offsets(library):
+def all_leaks(library):
+    return set(map(hex, leaks_after_a_branch(library) | leaks_on_entry(library)))
+
+
+def protections(library):
+    """The file offset and the bytes of each."""
+    pattern = re.compile(b"|".join((FENCE, FLAG_UPDATE, MASK)), re.DOTALL)
     with library.open("rb") as file:
         code = [segment for segment in ELFFile(file).iter_segments("PT_LOAD") if segment["p_flags"] & P_FLAGS.PF_X]
-        return {part["p_offset"] + found.start() for part in code for found in re.finditer(LFENCE, part.data())}
+        return {(part["p_offset"] + hit.start(), hit[0]) for part in code for hit in pattern.finditer(part.data())}

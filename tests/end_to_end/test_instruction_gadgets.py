@@ -4,6 +4,7 @@ import pytest
 
 from tests.end_to_end.gadget_checks import assert_every_mode_repairs
 from tests.support.build import build_assembly
+from tests.support.gadgets import leaks_after_a_branch
 
 # Each carrier gets the address of the word in r10 and zero in rax, and leaves something of the word in al.
 GADGET = """
@@ -71,4 +72,7 @@ CARRIERS = {
 
 @pytest.mark.parametrize("name", CARRIERS)
 def test_carrier(name, subtests, tmp_path):
-    assert_every_mode_repairs(build_assembly(GADGET.format(carrier=CARRIERS[name])).path, "sct", subtests, tmp_path)
+    library = build_assembly(GADGET.format(carrier=CARRIERS[name])).path
+    leaks = leaks_after_a_branch(library)
+    assert leaks
+    assert_every_mode_repairs(library, leaks, subtests, tmp_path)

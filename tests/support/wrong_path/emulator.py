@@ -1,7 +1,7 @@
 """Runs an export one instruction at a time, and takes each conditional branch the wrong way first.
 
 A wrong path lasts for WINDOW instructions or until an `lfence`, and may itself mispredict. As the guarantees assume,
-a return reaches its real target and a store to read-only memory is lost.
+a return reaches its real target and a store that faults is lost.
 """
 
 from collections.abc import Mapping, Sequence
@@ -150,7 +150,7 @@ class Emulator:
             self._cpu.emu_start(address, 0, count=1)
         except unicorn.UcError:  # A trap, or a jump to where there is no code.
             return False
-        if any(kind == "store" and _within(place, self.memory.read_only) for kind, place, _ in self.memory.accesses):
+        if any(kind == "store" and not self.memory.is_writable(place) for kind, place, _ in self.memory.accesses):
             self.memory.roll_back(checkpoint)
         return True
 

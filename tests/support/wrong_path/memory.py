@@ -32,6 +32,9 @@ class Memory:
     def is_mapped(self, address: int) -> bool:
         return any(address in region for region in self._mapped)
 
+    def is_writable(self, address: int) -> bool:
+        return self.is_mapped(address) and not any(address in region for region in self.read_only)
+
     def read(self, address: int, size: int) -> bytes:
         return bytes(self._cpu.mem_read(self._physical(address), size))
 
