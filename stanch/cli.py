@@ -1,8 +1,6 @@
 """The command line. A command's parameters are named as the API's keywords are, and passed on as they come."""
 
-import os
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
@@ -10,7 +8,7 @@ import typer
 
 from stanch import api
 from stanch import cli_options as opt
-from stanch.errors import CannotProtect, InputError
+from stanch.errors import CannotProtect, InputError, describe_internal_error
 from stanch.formats.text import TextStyle, headlines, render_text, verdict
 from stanch.formats.wording import counted
 from stanch.options import make_options
@@ -53,7 +51,7 @@ def scan(
     debug_dir: opt.DebugDir = None,
 ) -> ExitStatus:
     """Report leaks. Changes nothing."""
-    return ExitStatus.BAD_INPUT if _review(api.scan, locals()).errors else ExitStatus.OK
+    return _unless_errors(_review(api.scan, locals()))
 
 
 @app.command()
@@ -124,7 +122,7 @@ def confirm(
     debug_dir: opt.DebugDir = None,
 ) -> ExitStatus:
     """Run findings under emulation, and show two inputs that tell secrets apart."""
-    return ExitStatus.BAD_INPUT if _review(api.confirm, locals()).errors else ExitStatus.OK
+    return _unless_errors(_review(api.confirm, locals()))
 
 
 policy_app = typer.Typer(rich_markup_mode=None)
@@ -171,6 +169,10 @@ def _review(command: Callable[..., Report], arguments: dict[str, Any]) -> Report
     return report
 
 
+def _unless_errors(report: Report) -> ExitStatus:
+    return report.exit_status if report.errors else ExitStatus.OK
+
+
 def _summarise(report: Report) -> None:
     _warn(report)
     write_standard_output(render_text(report, TextStyle(wants_colour(sys.stdout))).encode())
@@ -193,15 +195,8 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         status = ExitStatus.INTERRUPTED
     except Exception as error:
-        _own_up(error)
+        say(describe_internal_error(error))
         status = ExitStatus.INTERNAL_ERROR
     if status == ExitStatus.INTERRUPTED:
         say("interrupted")
     sys.exit(status)
-
-
-def _own_up(error: Exception) -> None:
-    context = "".join(f", {note}" for note in getattr(error, "__notes__", ()))
-    if os.environ.get("STANCH_TRACEBACK"):
-        traceback.print_exception(error)
-    say(f"internal error: {type(error).__name__}: {error}{context} (STANCH_TRACEBACK=1 shows where)")

@@ -1,5 +1,8 @@
 """The exceptions that the API raises."""
 
+import os
+import traceback
+
 from stanch.report import Report
 
 
@@ -20,3 +23,11 @@ class CannotProtect(StanchError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def describe_internal_error(error: Exception) -> str:
+    """One line for a bug in stanch. The notes say which file, pass and function it was working on."""
+    if os.environ.get("STANCH_TRACEBACK"):
+        traceback.print_exception(error)
+    context = "".join(f", {note}" for note in getattr(error, "__notes__", ()))
+    return f"internal error: {type(error).__name__}: {error}{context} (STANCH_TRACEBACK=1 shows where)"

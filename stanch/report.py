@@ -97,11 +97,12 @@ class FileReport(Struct, omit_defaults=True):
     warnings: list[str] = []
 
 
-class Unread(Struct):
+class Unread(Struct, omit_defaults=True):
     """A file that was not analysed, and why."""
 
     path: str
     reason: str
+    internal: bool = False
 
 
 class StaleEntry(Struct):
@@ -145,7 +146,7 @@ class Report(Struct, omit_defaults=True):
     def exit_status(self) -> ExitStatus:
         """The gate's verdict, as `stanch check` exits."""
         if self.errors:
-            return ExitStatus.BAD_INPUT
+            return ExitStatus.INTERNAL_ERROR if any(error.internal for error in self.errors) else ExitStatus.BAD_INPUT
         if any(self.open_findings()):
             return ExitStatus.LEAKS
         return ExitStatus.UNKNOWN if any(self.unknown_functions()) else ExitStatus.OK

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path, PurePath
 
-from stanch.errors import InputError
+from stanch.errors import InputError, describe_internal_error
 from stanch.examine import Examined, OutOfScope, Request, examine
 from stanch.executors import dask_cluster, local_pool
 from stanch.files import shown
@@ -19,6 +19,10 @@ type Outcome = Examined | Failed | Skipped | Repeated
 
 _LIBRARIES_PER_WORKER = 3
 """With fewer, one large library would leave the other workers idle, so all of them share each library instead."""
+
+
+class _Crashed(Failed):
+    """A library that brought out a bug in stanch, which is no reason to lose the results for the others."""
 
 
 @dataclass(slots=True)
@@ -37,9 +41,9 @@ def survey(paths: list[Path], request: Request, scheduler: str | None, progress:
     outcomes = [outcome for index, path in enumerate(paths) for outcome in _not_nothing(path, by_path[index])]
     examined = [outcome for outcome in outcomes if isinstance(outcome, Examined)]
     report = new_report(request.options, [each.file for each in examined])
-    report.errors = [Unread(*outcome) for outcome in outcomes if isinstance(outcome, Failed)]
+    report.errors = [Unread(*each, isinstance(each, _Crashed)) for each in outcomes if isinstance(each, Failed)]
     report.skipped = [Unread(*outcome) for outcome in outcomes if isinstance(outcome, Skipped)]
-    if len(report.errors) == 1 and not examined:
+    if len(report.errors) == 1 and not examined and not report.errors[0].internal:
         raise InputError(f"{report.errors[0].path}: {report.errors[0].reason}")
     matched = {glob for each in examined for glob in each.matched_globs}
     for glob in request.options.functions:
@@ -71,10 +75,9 @@ def _outcomes(
 ) -> Iterator[tuple[int, list[Outcome]]]:
     jobs = request.options.jobs
     many = _LIBRARIES_PER_WORKER * jobs
-    first = list(islice(found, many if jobs > 1 else 0))
-    few = sum(isinstance(item, Candidate) for _, item in first) < many
-    if scheduler is None and few:
-        yield from (_work(request, each, progress) for each in chain(first, found))
+    first = list(islice(found, many if jobs > 1 else 2))
+    if scheduler is None and len(first) < many:
+        yield from (_work(request, each, progress, only=len(first) == 1) for each in chain(first, found))
         return
     alone = replace(request, options=replace(request.options, jobs=1))
     with local_pool(jobs) if scheduler is None else dask_cluster(scheduler) as workers:
@@ -87,7 +90,9 @@ def _announced(found: Iterable[tuple[int, Found]], progress: Progress) -> Iterat
         yield index, item
 
 
-def _work(request: Request, found: tuple[int, Found], progress: Progress | None = None) -> tuple[int, list[Outcome]]:
+def _work(
+    request: Request, found: tuple[int, Found], progress: Progress | None = None, only: bool = False
+) -> tuple[int, list[Outcome]]:
     index, item = found
     if not isinstance(item, Candidate):
         return index, [item]
@@ -95,5 +100,7 @@ def _work(request: Request, found: tuple[int, Found], progress: Progress | None 
     try:
         return index, [*examine(item, request, lambda step: progress(f"{name}: {step}") if progress else None)]
     except Exception as error:
+        if not only:
+            return index, [_Crashed(item.path, describe_internal_error(error))]
         error.add_note(f"in {item.path}")
         raise

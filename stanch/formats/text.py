@@ -55,6 +55,7 @@ class _Writer:
         self._report = report
         self._style = style
         self._shortened = False
+        self._stated: set[str] = set()
 
     def lines(self) -> Iterator[str]:
         report = self._report
@@ -91,9 +92,13 @@ class _Writer:
         """Each topic is cut short by itself, so that a long list of boundaries cannot hide what is out of scope."""
         topics = defaultdict(list)
         for assumption in assumptions:
-            topics[assumption.partition(" ")[0]].append(assumption)
+            if assumption not in self._stated:
+                topics[assumption.partition(" ")[0]].append(assumption)
+        if repeated := len(assumptions) - sum(map(len, topics.values())):
+            yield f"    - {repeated:,} as above."
         for rows in sorted(topics.values(), key=len):
             for row in self._first(rows, _ASSUMPTIONS):
+                self._stated.add(row)
                 yield from wrap(
                     self._line(row), _WIDTH, initial_indent="    - ", subsequent_indent="      ", break_on_hyphens=False
                 )
