@@ -38,6 +38,7 @@ class Library:
     _by_pointer: dict[int, Callees] = field(default_factory=dict)
     _by_resolver: dict[int, Callees] = field(default_factory=dict)
     _names: dict[int, str] = field(default_factory=dict)
+    _callers: dict[int, set[int]] = field(default_factory=dict)
 
     def name(self, function: int) -> str:
         """Its export's name, or `sub_` and its address. A hardened copy goes by the name of the export it serves."""
@@ -73,6 +74,15 @@ class Library:
     def called_by(self, address: int) -> list[int]:
         """The functions that it may call."""
         return [target for _, callees in self.calls(self.functions[address]) for target in callees.functions]
+
+    def direct_callers(self) -> dict[int, set[int]]:
+        """For each function, those that call it by its address, and so need not follow the ABI."""
+        if not self._callers:
+            for address, function in self.functions.items():
+                for _, callees in self.calls(function):
+                    if callees.direct:
+                        self._callers.setdefault(callees.functions[0], set()).add(address)
+        return self._callers
 
     def used_by(self, address: int) -> list[int]:
         """The functions that it may call or takes the address of."""

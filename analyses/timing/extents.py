@@ -48,6 +48,7 @@ def confine(prover: Prover, address: Op, length: Op, store: bool) -> tuple[Value
     if store and not value.secret:
         start = min(max(low, form.constant), place.high) if form else low
         for field_start, field_end in _index_fields(prover.registers, place, address, length):
+            low = start if form and min(form.terms.values(), default=0) > 0 else low
             low, end = (low, min(end, field_start)) if field_start > start else (low, end)
             low = max(low, field_end) if field_end <= start else low
     return within(value, place, low, end - least) or value, end
@@ -57,14 +58,3 @@ def _index_fields(registers: Registers, place: Pointer, *ops: Op) -> list[tuple[
     loads = [op for op in inputs_of(*ops) if op.kind is Kind.LOAD and not is_reload(op) and op in registers.values]
     fields = [(sole_pointer(registers[load.args[0]]), load.bits // 8) for load in loads]
     return [(at.low, at.low + size) for at, size in fields if at and at.base == place.base and at.low == at.high]
-
-
-def spread(registers: Registers, address: Op, instruction: int) -> tuple[int, int] | None:
-    """The range of the secret terms in the sum that the instruction forms its address from."""
-    value = registers[address]
-    if not value.secret:
-        return 0, 0
-    if address.kind is Kind.ADD and address.address == instruction:
-        left, right = (spread(registers, arg, instruction) for arg in address.args)
-        return left and right and (left[0] + right[0], left[1] + right[1])
-    return None if value.pointers else (value.low, value.high)

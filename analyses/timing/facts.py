@@ -107,9 +107,8 @@ class Access(NamedTuple):
     """The address bits that may depend on a secret."""
     line_is_secret: bool
     """Whether a secret may change which cache lines it touches."""
-    spread: tuple[int, int] | None = None
-    """For a secret address that the instruction forms as a public part plus a secret one: the least and the greatest
-    value of the secret part. A secret index counts with its scale; the displacement belongs to the public part."""
+    parts: tuple[Part, ...] = ()
+    """For each of the address's `summands`. None are given for a fixed place in the frame."""
 
 
 @dataclass(slots=True)

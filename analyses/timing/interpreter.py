@@ -7,13 +7,14 @@ from analyses.findings import LeakKind
 from analyses.timing import arithmetic
 from analyses.timing.binding import Binding
 from analyses.timing.conditions import literal
-from analyses.timing.extents import confine, length_form, offset_form, spread
+from analyses.timing.extents import confine, length_form, offset_form
 from analyses.timing.facts import UNBOUNDED, Region, Space, Term
 from analyses.timing.linear import Counting, Prover, variable
 from analyses.timing.memory import Memory
 from analyses.timing.objects import Objects, Write
 from analyses.timing.program import Program, is_canary
 from analyses.timing.registers import Facts, Registers
+from analyses.timing.summands import part_of, summands
 from analyses.timing.values import (
     FRAME,
     PAGE,
@@ -189,7 +190,7 @@ class Interpreter:
 
     def _touch(self, op: Op, address: Op, length: Op | int, store: bool) -> tuple[Value, int]:
         """Records an access. Gives its address, and an offset that it stops short of."""
-        value, end, proven, secret_part = self.values[address], UNBOUNDED, None, None
+        value, end, proven = self.values[address], UNBOUNDED, None
         pointers = value.pointers
         size = length if isinstance(length, int) else min(unsigned(self.registers[length])[1], UNBOUNDED)
         if pointers and (pointers[-1].step or size is not length or self.sizes):
@@ -197,9 +198,10 @@ class Interpreter:
             value, end = confine(self.prover, address, length, store)
             proven = self._fits(address, length)
         if value.secret:
-            secret_part = spread(self.registers, address, op.address)
             self.record.sinks.append((Sink(op.address, LeakKind.SECRET_ADDRESS), [address]))
-        self.record.touches.append((address, Touch(op.address, store, size, value, proven, secret_part)))
+        terms = () if address in self.program.body.frame else summands(address)
+        parts = tuple([part_of(self.values.get(each, PUBLIC)) for each in terms])
+        self.record.touches.append((address, Touch(op.address, store, size, value, proven, parts)))
         return value, end
 
     def _fits(self, address: Op, length: Op) -> bool | None:
@@ -216,6 +218,8 @@ class Interpreter:
             return resize(self.values[op.args[1]], op.bits)
         if is_canary(op) or (op.detail and self.objects.ceiling.get(address.pointers[0].base) == op.detail.offset):
             return PUBLIC
+        if op in self.program.call_targets and not address.pointers and not address.secret:
+            return PUBLIC  # a dispatch table is not where a secret was written through some other unknown pointer
         return self.objects.load(self.memory, address, size)
 
     def _store(self, op: Op) -> None:

@@ -1,10 +1,10 @@
 """Turns an access in one function's own terms into one on real objects, and says whether its cache line is secret."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 from math import gcd
 
-from analyses.timing.facts import LINE, UNBOUNDED, Access, Region, Space, Target
+from analyses.timing.facts import LINE, UNBOUNDED, Access, Part, Region, Space, Target
 from analyses.timing.objects import targets
 from analyses.timing.values import DATA, PAGE, THREAD, UNKNOWN, Pointer, Value, pointer, sole_pointer
 from analyses.timing.visits import Touch, Visit
@@ -64,7 +64,7 @@ def access(image: Image, touch: Touch, locate: Locate) -> Access:
         for place in targets(touch.address)
         for region, start in locate(place.base).items()
     )
-    return Access(touch.store, touch.size, found, touch.address.secret, line_is_secret(touch), touch.spread)
+    return Access(touch.store, touch.size, found, touch.address.secret, line_is_secret(touch), touch.parts)
 
 
 def _target(image: Image, touch: Touch, place: Pointer, region: Region, start: tuple[int, int, int]) -> Target:
@@ -102,11 +102,9 @@ def _cover(accesses: list[Access]) -> Access:
             hulls[new.region] = Target(
                 new.region, min(old.low, new.low), max(old.high, new.high), step & -step or 1, in_bounds
             )
-    # Where the index is public in one context and secret in another, nothing bounds it in the first.
-    spreads = [each.spread for each in accesses if each.spread]
-    spread = (min(spreads)[0], max(high for _, high in spreads)) if len(spreads) == len(accesses) else None
+    parts = tuple(reduce(Part.joined, same) for same in zip(*(each.parts for each in accesses), strict=False))
     size, line = min(max(each.size for each in accesses), UNBOUNDED), any(each.line_is_secret for each in accesses)
-    return Access(accesses[0].store, size, tuple(hulls.values()), secret, line, spread)
+    return Access(accesses[0].store, size, tuple(hulls.values()), secret, line, parts)
 
 
 class Accesses(Mapping[int, tuple[Access, ...]]):

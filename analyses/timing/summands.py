@@ -1,11 +1,13 @@
 """What an address is added up from. A repair needs this to tell a table's start from the index into it."""
 
+from functools import lru_cache
+
 from analyses.timing.facts import Part
 from analyses.timing.program import is_reload
-from analyses.timing.values import Value, signed, stride
+from analyses.timing.values import CACHED, Value, signed, stride
 from lifter.ir import Kind, Op
 
-_DEEPEST = 6
+_DEEPEST = 5
 
 
 def operands_of(op: Op) -> list[Op]:
@@ -22,6 +24,7 @@ def summands(address: Op, depth: int = _DEEPEST) -> list[Op]:
     return [address, *(each for arg in operands_of(address) if depth for each in summands(arg, depth - 1))]
 
 
+@lru_cache(CACHED)
 def part_of(value: Value) -> Part:
     low, high = signed(value, 64) if value.low >> 63 > 0 else (value.low, value.high)
     return Part(low, high, stride(value), bool(value.secret), bool(value.pointers))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from analyses.findings import LeakKind
-from analyses.timing.facts import Region, Term
+from analyses.timing.facts import Part, Region, Term
 from analyses.timing.values import Value
 
 type Links = dict[int, tuple[int, int]]
@@ -30,7 +30,7 @@ class Touch(NamedTuple):
     address: Value
     proven: bool | None = None
     """Whether it is in bounds, where the objects' sizes are not what decides."""
-    spread: tuple[int, int] | None = None
+    parts: tuple[Part, ...] = ()
 
 
 class Sink(NamedTuple):
