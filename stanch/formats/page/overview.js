@@ -32,8 +32,10 @@ function showOverview(library, findings, rows, chosen, onChoose) {
   const wanted = byId("export-search").value.trim().toLowerCase();
   const matching = rows.filter((row) => row.name.toLowerCase().includes(wanted));
   appendPaged(body, matching, render, (text) => html("tr", {}, html("td", { class: "quiet" }, text)));
-  const headings = library.kinds.map((kind) => html("td", { class: kind }, kind));
-  fill(byId("exports"), html("table", {}, html("thead", {}, html("tr", {}, html("th", {}, "Export"), headings)), body));
+  const headings = library.kinds.map((kind) => html("td", {}, html("span", { class: kind }, kind)));
+  const timing = library.kinds.some((kind) => kind.startsWith("secret-"));
+  const caption = timing && html("caption", {}, "An export that the policy leaves out is not analysed for timing.");
+  fill(byId("exports"), html("table", {}, caption, html("thead", {}, html("tr", {}, html("th", {}, "Export"), headings)), body));
 }
 
 function showSummary(report, file) {
