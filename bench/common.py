@@ -11,7 +11,7 @@ from tests.support.hardened import Hardened, harden_once
 from tests.support.modes import MODES, Mode
 from tests.support.process import CORES
 
-PRODUCT = ("lifter", "analyses", "rewriter", "stanch")
+PRODUCT = ("lifter", "analyses", "rewriter", "runtime", "stanch")
 
 
 def argument_parser(description: str | None, *, quick: str) -> argparse.ArgumentParser:

@@ -98,12 +98,15 @@ class Escapes:
         body = self._function(function).body
         if slot.offset + size > lowest_objects(body, self._filled_by).get(slot.anchor, UNBOUNDED):
             yield None
+        loads = []
         for op in body.ops():
             place = body.frame.get(op.args[0]) if op.kind is Kind.LOAD or op.kind is Kind.LOAD_RANGE else None
             if place and op.kind is Kind.LOAD_RANGE and place.offset < slot.offset + size:
                 yield None
             elif place and place.anchor is slot.anchor and -op.bits // 8 < place.offset - slot.offset < size:
-                yield function, op
+                loads.append((function, op))
+        # What the function never reads back is part of a callee's arguments.
+        yield from loads or [None]
 
     def _from_global(self, cell: int, size: int) -> Iterator[Holder]:
         if not self._whole or cell + size > self._lowest_global_object:

@@ -12,7 +12,7 @@ from iced_x86 import Mnemonic
 from lifter import registers
 from lifter.decode import shape
 from lifter.graphs import postorder
-from lifter.ir import Body, Kind, Op, Slot, source_of
+from lifter.ir import Body, Kind, Op, Slot, signed, source_of
 from lifter.library import Library
 from lifter.parallel import parallel_map
 from lifter.ranges import UNBOUNDED, Ranges, stack_extent
@@ -132,17 +132,35 @@ def _reach(body: Body, ranges: Ranges, op: Op, pushes: set[int]) -> int:
         pointers = []
     for pointer in pointers:
         found = ranges.of(pointer)
-        if found.base is body.stack_pointer and found.low >= 8 and not found.down:
+        known = found.base is body.stack_pointer
+        if (found.low >= 8 and not found.down) if known else _indexes_arguments(body, pointer):
             return UNBOUNDED
     if op.kind not in _ACCESSES and op.kind not in _RANGE_ACCESSES:
         return 0
     found = ranges.of(op.args[0])
-    if found.base is not body.stack_pointer or (found.low < 8 and not op.detail):
+    if found.base is not body.stack_pointer:
+        return UNBOUNDED if _indexes_arguments(body, op.args[0]) else 0
+    if found.low < 8 and not op.detail:
         return 0
     if op.kind in _ACCESSES:
         return UNBOUNDED if found.up else max(0, found.high + op.bits // 8 - 8)
     count = ranges.of(op.args[-1])
     return found.high + count.high - 8 if count.is_small_number and not count.up and not found.up else UNBOUNDED
+
+
+def _indexes_arguments(body: Body, address: Op) -> bool:
+    """Whether it is an unknown number added to a place at or above the return address."""
+    terms = [address]
+    for _ in range(3):
+        terms = [
+            part
+            for term in terms
+            for part in (term.args if term.kind is Kind.ADD and term not in body.frame else [term])
+        ]
+    places = [body.frame[term] for term in terms if term in body.frame]
+    if len(places) != 1 or places[0].anchor is not body.stack_pointer:
+        return False
+    return places[0].offset + sum(signed(term.detail) for term in terms if term.kind is Kind.CONST) >= 0
 
 
 def _used_as_pointers(body: Body, op: Op) -> list[Op]:

@@ -31,9 +31,10 @@ def test_upstream_tests_pass_without_keys(soname, library):
     assert SUITES[soname]().failures(library, env=without_keys({})) == {}
 
 
-def test_upstream_tests_pass_with_keys(soname, library):
+@pytest.mark.parametrize(("library", "signals"), [("alone", "default"), ("all", "relay")], indirect=["library"])
+def test_upstream_tests_pass_with_keys(soname, library, signals):
     suite = SUITES[soname]()
-    env = {"LD_LIBRARY_PATH": str(library.parent), **signal_settings("default", library.parent)}
+    env = {"LD_LIBRARY_PATH": str(library.parent), **signal_settings(signals, library.parent)}
     jobs = {each.name: Job((each,), env) for each in suite.programs if each.name not in TOO_SLOW_TO_EMULATE}
     assert {name: outcome for name, outcome in run_emulated(jobs, suite.data).items() if outcome.status} == {}
 
