@@ -1,14 +1,16 @@
 """Copying every function of a library, with edits that change no result, to test the rewriter by itself."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from analyses.spectre.plan import Before, OnEdge
+from lifter.decode import JUMP, end_of
 from lifter.elf import load_image
 from lifter.ir import START
 from lifter.library import Library, lift
 from lifter.listing import FIRST_LABEL, Function
 from rewriter.additions import Copy, Routine
-from rewriter.assembler import assemble
+from rewriter.assembler import ENDBR64, assemble
 from rewriter.edit import Editor
 from rewriter.link import Linked, link
 
@@ -44,21 +46,21 @@ def copy_everything(library: Library, text: str = SPILL, stub: str = FENCE) -> L
 
 def without_old_bodies(library: Library, linked: Linked) -> bytes:
     """The output with traps over the code that it claims to have replaced, which shows that the copies run."""
+    kept = [each for each in library.functions.values() if each.unknown or each.address not in linked.tactics]
+    patches = [*library.functions, *(address for address in linked.sources if library.image.is_code(address))]
+    spared = _bytes_of(kept) | {address + index for address in patches for index in range(len(ENDBR64 + JUMP))}
     old, output = library.image.data, bytearray(linked.output)
-    kept = [function for function in library.functions.values() if function.address not in linked.tactics]
-    kept += [function for function in library.functions.values() if function.unknown]
-    needed = {each.address for function in kept for each in function.instructions()}
-    patched = {address + index for address in linked.sources for index in range(5) if address < len(old)}
-    for function in library.functions.values():
-        for each in function.instructions():
-            if each.address < FIRST_LABEL and each.address not in needed:
-                for address in range(each.address, each.address + len(each.code)):
-                    segment = library.image.segment_at(address)
-                    offset = address - segment.address + segment.offset
-                    near_entry = any(address - back in library.functions for back in range(9))
-                    if output[offset] == old[offset] and not near_entry and address not in patched:
-                        output[offset] = 0xCC
+    for address in _bytes_of(library.functions.values()) - spared:
+        segment = library.image.segment_at(address)
+        offset = address - segment.address + segment.offset
+        if output[offset] == old[offset]:
+            output[offset] = 0xCC
     return bytes(output)
+
+
+def _bytes_of(functions: Iterable[Function]) -> set[int]:
+    instructions = (each for function in functions for each in function.instructions() if each.address < FIRST_LABEL)
+    return {address for each in instructions for address in range(each.address, end_of(each))}
 
 
 def install(data: bytes, directory: Path, name: str = "libsample.so") -> Path:
