@@ -185,6 +185,12 @@ class _SlotPass:
         if op.kind is Kind.LOAD:
             content = slots.get(op.detail)
             op.args[1:] = [self._value(op.detail, content)] if content and content.size * 8 >= op.bits else []
+            if (
+                content
+                and not content.saved
+                and op.detail.offset + content.size > self.floors.get(op.detail.anchor, UNBOUNDED)
+            ):
+                self.body.exposed.add(op)
         elif op.kind is Kind.CALL and (stack := self.frame.get(op.args[1])):
             words, values = [], []
             for word in range(0 if op.detail.unwinds else STACK_WORDS):
@@ -211,6 +217,7 @@ class _SlotPass:
         return self.phis[writer, slot]
 
     def undo(self) -> None:
+        self.body.exposed.clear()
         for (node, _), phi in self.phis.items():
             node.phis.remove(phi)
         self.body.leaves = [leaf for leaf in self.body.leaves if leaf not in self.used_arguments]

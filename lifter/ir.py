@@ -173,6 +173,8 @@ class Body:
     """Why its stack could not be followed."""
     frame: dict[Op, Slot] = field(default_factory=dict)
     """The values that are a fixed place on the stack."""
+    exposed: set[Op] = field(default_factory=set)
+    """Reloads from slots that may be part of an array or of a variable whose address is taken."""
     stack_pointers: set[Op] = field(default_factory=set)
     """The values that rsp ever holds."""
     held: dict[int, dict[Location, Op]] = field(default_factory=dict)

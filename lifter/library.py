@@ -37,6 +37,7 @@ class Library:
     _follow_abi: frozenset[int]
     _by_pointer: dict[int, Callees] = field(default_factory=dict)
     _by_resolver: dict[int, Callees] = field(default_factory=dict)
+    _points_to: PointsTo | None = None
     _names: dict[int, str] = field(default_factory=dict)
     _callers: dict[int, set[int]] = field(default_factory=dict)
 
@@ -93,6 +94,10 @@ class Library:
         """The functions that `roots` use, and so on."""
         return set(postorder(roots, self.used_by))
 
+    def may_change(self, address: int, size: int) -> bool:
+        """Whether anything may write to a variable in the library's data once it is loaded."""
+        return self._points_to is None or self._points_to.may_change(address, size)
+
     def convention_at(self, call: Instruction) -> Convention:
         return convention_of(self.callees(call), self.conventions)
 
@@ -123,7 +128,7 @@ class Library:
 
         involved = [function for function in self.functions.values() if self._handles_pointers(function)]
         uses = dict(zip((function.address for function in involved), parallel_map(read, involved, jobs), strict=True))
-        points_to = PointsTo(self.image, uses)
+        self._points_to = points_to = PointsTo(self.image, uses)
         pointers = [(address, pointer) for use in uses.values() for address, pointer in use.calls.items()]
         shared: dict[int, set[int | str | None]] = {}
         for address, pointer in pointers:

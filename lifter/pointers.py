@@ -180,6 +180,12 @@ class PointsTo:
         self.image, self.uses = image, uses
         targets = {relocation.target for relocation in image.relocations.values() if relocation.target is not None}
         edges = {edge for segment in image.segments for edge in (segment.address, segment.address + segment.size)}
+        edges |= {symbol.address + symbol.size for symbol in image.objects if symbol.size}
+        edges |= {
+            place + 8
+            for place, relocation in image.relocations.items()
+            if relocation.target == place and _is_alone(image, place)
+        }
         self.starts = sorted(targets.union(edges, *(use.taken for use in uses.values())))
         self.places = sorted(image.relocations)
         self.stored: dict[int, Values] = defaultdict(set)
@@ -267,6 +273,11 @@ class PointsTo:
                 found.add(atom)
         return found
 
+    def may_change(self, address: int, size: int) -> bool:
+        """Whether anything may write to a variable once the library is loaded."""
+        cells = range(address & -8, address + size, 8)
+        return any(self.stored.get(cell) is not None or self._object(cell) in self.escaped for cell in cells)
+
     def contents(self, cell: int) -> Values:
         relocation = self.image.relocations.get(cell)
         found: Values = set()
@@ -277,6 +288,12 @@ class PointsTo:
         if not (self.image.is_read_only(cell, 8) or (relocation and relocation.is_slot)):
             found |= self.stored.get(cell, set()) | ({None} if self._object(cell) in self.escaped else set())
         return found
+
+
+def _is_alone(image: Image, place: int) -> bool:
+    """A word that points at itself is the C runtime's `__dso_handle`, or else the head of an empty list."""
+    following = image.relocations.get(place + 8)
+    return following is None or following.target != place
 
 
 def as_callees(values: Values, functions: Container[int]) -> Callees:

@@ -7,11 +7,12 @@ on the masked code, for whatever is left.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from analyses.spectre.check import summarise_all
 from analyses.spectre.cut import cost, place_fences
+from analyses.spectre.facts import WRONG_PATH
 from analyses.spectre.flow import FlowGraph, Link, summaries_at
 from analyses.spectre.mask_sites import Needs, place_masks
 from analyses.spectre.plan import Masking, OnEdge
@@ -19,10 +20,11 @@ from analyses.spectre.planner import fence_sites
 from analyses.spectre.program import Program
 from analyses.spectre.reach import Site, counts, witnesses
 from analyses.spectre.skeleton import Skeleton
-from analyses.spectre.summary import FIRST_INPUT_BIT, OWN, Causes, Summary
+from analyses.spectre.summary import FIRST_INPUT_BIT, OWN, Causes, Summary, transient
 from lifter import registers
 from lifter.graphs import postorder
 from lifter.masks import condition_of
+from lifter.registers import Location
 from lifter.solver import settle
 
 FENCE_COST = 30
@@ -45,7 +47,9 @@ class _Planner:
     def __init__(self, program: Program, everywhere: bool) -> None:
         self.program, self.everywhere = program, everywhere
         tracked = {address: _without_branches(skeleton) for address, skeleton in program.skeletons.items()}
-        self.unavoidable, _ = fence_sites(replace(program, skeletons=tracked))
+        self.unavoidable, seen = fence_sites(replace(program, skeletons=tracked))
+        self.blinding = {address for address, summary in seen.items() if summary.states.get(WRONG_PATH, 0) & OWN}
+        """Functions that may return on an import's wrong path."""
         self.summaries, self.leaking = summarise_all(program, self.unavoidable)
         self.fences = dict(self.unavoidable)
         self.inherited: dict[int, Causes] = defaultdict(int)
@@ -74,13 +78,18 @@ class _Planner:
             self.unavoidable[address],
         )
         graph, causes = FlowGraph(skeleton, self.summaries), OWN | self.inherited[address]
+        needs, passed_on = Needs(), []
+        work: dict[int, int] = defaultdict(int)
         holding = witnesses(graph, causes, untrusted, given)
+        if early := list(self._lost_across_calls(graph, holding)):
+            for _, index, location, call in early:
+                needs.arguments[call].add(location)
+                work[index] += 1
+            holding = witnesses(graph, causes, untrusted, given, {node for node, *_ in early})
 
         def leaks(links: list[Link]) -> bool:
             return any(link.source in holding and counts(link, untrusted) for link in links)
 
-        needs, passed_on = Needs(), []
-        work: dict[int, int] = defaultdict(int)
         for demand in (demand for demand in graph.demands if leaks(demand.links)):
             location = demand.cause.bit_length() - 1 - FIRST_INPUT_BIT
             work[demand.segment] += 1
@@ -104,6 +113,20 @@ class _Planner:
             if not self.inherited[callee] & cause:
                 self.inherited[callee] |= cause
                 yield callee
+
+    def _lost_across_calls(self, graph: FlowGraph, holding: Container[int]) -> Iterator[tuple[int, int, Location, int]]:
+        """Transient registers that outlive a call which the flag does not, and so must be masked before it.
+
+        Gives the node after the call, the segment that makes the call, the register and the call's address.
+        """
+        for node, (index, fact) in enumerate(graph.places):
+            call = graph.skeleton.segments[index - 1].call if index > 0 and node in holding else None
+            if call is None or fact not in call.results or not registers.CALLEE_SAVED >> call.results[fact] & 1:
+                continue
+            reached, location = summaries_at(call, self.summaries), call.results[fact]
+            kept = all(not summary.result(location) & ~transient(location) for _, summary in reached)
+            if kept and any(callee is None or callee in self.blinding for callee, _ in reached):
+                yield node, index - 1, location, call.address
 
     def _fences_are_cheaper(self, skeleton: Skeleton, fences: set[Site], work: dict[int, int]) -> bool:
         runs = sum(cost(skeleton, site) for site in fences)

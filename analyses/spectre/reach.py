@@ -32,15 +32,18 @@ def counts(link: Link, untrusted: int) -> bool:
 
 
 def witnesses(
-    graph: FlowGraph, causes: Causes, untrusted: int, fences: Collection[Site] = ()
+    graph: FlowGraph, causes: Causes, untrusted: int, fences: Collection[Site] = (), ended: Collection[int] = ()
 ) -> dict[int, Link | None]:
-    """The nodes that hold for one of `causes`, each with its last step on a shortest path from a source."""
+    """The nodes that hold for one of `causes`, each with its last step on a shortest path from a source.
+
+    The `ended` nodes are taken not to hold.
+    """
     users = onward(graph, fences)
     steps: dict[int, Link | None] = {node: None for node, cause in graph.sources.items() if cause & causes}
     queue = deque(steps)
     while queue:
         for node, link in users[queue.popleft()]:
-            if node not in steps and counts(link, untrusted):
+            if node not in steps and node not in ended and counts(link, untrusted):
                 steps[node] = link
                 queue.append(node)
     return steps

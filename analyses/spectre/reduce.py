@@ -1,7 +1,7 @@
 """SSA to skeleton: the typing rules of "Typing High-Speed Cryptography against Spectre v1", figure 7.
 
 LOAD: whatever is loaded on a wrong path is transient. SAFE-LOAD: unless it comes from read-only data, from a variable
-at a fixed address, or from a spill slot that is written on every path; then it is as transient as what is there.
+that nothing writes, or from a spill slot that is written on every path; then it is as transient as what is there.
 STORE: a wrong-path store makes transient all that it can reach, as there is no telling what is secret. INIT: a fence
 ends every fact. SET and PROTECT: a masked value is transient only if the flag is blind. Addresses, branch conditions,
 indirect targets and the operands of variable-latency instructions are sinks.
@@ -190,7 +190,7 @@ class _Reducer:
         image = self.library.image
         if op.kind is Kind.MASKED:
             self.masked.add(op)
-            self.local[op] = origins = _NOTHING if self.segment.fenced else {self.blind: 0}
+            self.local[op] = origins = {self.blind: 0} if self._of(op.args[0]) else _NOTHING
             self.defined[op] = self.segment, origins
         elif op.kind is Kind.NEW_STACK:
             self.segment.new_stack = op.address
@@ -228,7 +228,7 @@ class _Reducer:
         address = op.args[0]
         if op.kind is Kind.LOAD and self._is_poisoned(address):
             return {self.blind: op.address}
-        if op.kind is Kind.LOAD and len(op.args) == 2:
+        if op.kind is Kind.LOAD and len(op.args) == 2 and op not in self.body.exposed:
             origins = self._content(self._slot(op.detail, op.bits // 8))
         elif op.kind is Kind.LOAD and (fixed := _fixed_address(address)) is not None:
             origins = self._variable(fixed, op.bits // 8)
@@ -243,6 +243,8 @@ class _Reducer:
         relocation = image.relocations.get(address)
         if relocation and relocation.is_slot:
             return self._content(WILD_STORE)  # the GOT lies below everything writable, out of reach of an overrun
+        if self.library.may_change(address, size):
+            return self._content(WRONG_PATH)  # a wrong path may have skipped the store that replaces a secret
         origins = self._content(Global(address, size))
         return origins | self._content(WILD_STORE) if size >= 8 else origins  # a constant can ruin a pointer too
 
