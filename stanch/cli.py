@@ -40,6 +40,7 @@ def scan(
     path: opt.Paths,
     spectre: opt.Spectre = "sct",
     timing: opt.Timing = None,
+    cache: opt.Cache = None,
     policy: opt.Policy = None,
     function: opt.Function = None,
     isolate: opt.Isolate = "off",
@@ -60,6 +61,7 @@ def harden(
     out: opt.Out,
     spectre: opt.Spectre = "sct",
     timing: opt.Timing = None,
+    cache: opt.Cache = None,
     policy: opt.Policy = None,
     function: opt.Function = None,
     isolate: opt.Isolate = "off",
@@ -88,6 +90,7 @@ def check(
     update_baseline: opt.UpdateBaseline = False,
     spectre: opt.Spectre = "sct",
     timing: opt.Timing = None,
+    cache: opt.Cache = None,
     policy: opt.Policy = None,
     function: opt.Function = None,
     isolate: opt.Isolate = "off",
@@ -113,6 +116,7 @@ def confirm(
     lib: opt.Lib,
     spectre: opt.Spectre = "sct",
     timing: opt.Timing = None,
+    cache: opt.Cache = None,
     policy: opt.Policy = None,
     function: opt.Function = None,
     jobs: opt.Jobs = None,
@@ -143,13 +147,14 @@ def ir(
     lib: opt.Lib,
     function: Annotated[str, typer.Argument(metavar="FUNCTION", help="Its name, or an address in it.")],
     show: opt.Show = None,
+    cache: opt.Cache = None,
     policy: opt.Policy = None,
     jobs: opt.Jobs = None,
 ) -> ExitStatus:
     """Print one function's SSA form."""
     from stanch.inspection import format_function
 
-    listing = format_function(lib, function, make_options(policy=policy, jobs=jobs), show)
+    listing = format_function(lib, function, make_options(policy=policy, jobs=jobs, cache=cache), show)
     write_standard_output("".join(f"{printable(line)}\n" for line in listing.rstrip().split("\n")).encode())
     return ExitStatus.OK
 

@@ -16,6 +16,9 @@ Spectre = Annotated[
 Timing = Annotated[
     options.Timing | None, Option(help="What the timing attacker sees.", show_default="cache-line, given a policy")
 ]
+Cache = Annotated[
+    str | None, Option(metavar="SIZE:WAYS", help="The data cache that total-time assumes.", show_default="32K:8")
+]
 Policy = Annotated[Path | None, Option(metavar="FILE", help="What is secret.", show_default="the bundled profile")]
 Show = Annotated[options.Show | None, Option(help="What to print beside each instruction.")]
 Function = Annotated[

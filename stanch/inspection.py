@@ -4,6 +4,12 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
+from analyses.sni.frontier import Frontiers
+from analyses.sni.program import add_knowledge
+from analyses.spectre.program import reduce_program
+from analyses.timing.cache import cache_notes, must_hit
+from analyses.timing.checker import check_timing
+from analyses.timing.facts import Sensitivity
 from analyses.timing.notes import sensitivity_notes
 from lifter.elf import load_image
 from lifter.errors import BadInput
@@ -20,18 +26,39 @@ def format_function(lib: Path, wanted: str, options: Options, show: Show | None 
     with blaming(lib):
         library = lift(load_image(read_file(lib)), options.jobs)
         function = _find(library, wanted, lib.resolve().parent)
-        notes = _notes(library, function, options) if show else {}
+        notes = _NOTES[show](library, function, options) if show else {}
         return format_body(library, library.ssa(function), notes)
 
 
-def _notes(library: Library, function: Function, options: Options) -> dict[int, str]:
+def _reaching(library: Library, function: Function, options: Options, show: Show) -> Sensitivity:
     callers = [entry for entry in library.entries if function.address in library.reachable([entry])]
     secrets = find_secrets(library, callers, options) or find_secrets(library, library.entries, options)
     if secrets is None:
-        raise BadInput("--show needs --policy: there is no bundled profile for this library")
+        raise BadInput(f"--show {show} needs --policy: there is no bundled profile for this library")
     if function.address not in secrets.sensitivity.functions:
         raise BadInput(f"no policy function reaches {library.name(function.address)}")
-    return sensitivity_notes(secrets.sensitivity.functions[function.address])
+    return secrets.sensitivity
+
+
+def _sensitivity(library: Library, function: Function, options: Options) -> dict[int, str]:
+    return sensitivity_notes(_reaching(library, function, options, "sensitivity").functions[function.address])
+
+
+def _cache(library: Library, function: Function, options: Options) -> dict[int, str]:
+    facts = must_hit(library, _reaching(library, function, options, "cache"), options.cache)
+    return cache_notes(facts, function.address, options.cache)
+
+
+def _knowledge(library: Library, function: Function, options: Options) -> dict[int, str]:
+    """What callers know counts too, so they are in scope."""
+    callers = [entry for entry in library.entries if function.address in library.reachable([entry])]
+    secrets = find_secrets(library, callers, options)
+    leaks = check_timing(library, secrets.policy, secrets.sensitivity, secrets.attacker).leaks if secrets else []
+    program = reduce_program(library, library.reachable([function.address, *callers]), options.jobs)
+    return Frontiers(add_knowledge(program, leaks, options.jobs), function.address).notes()
+
+
+_NOTES = {"sensitivity": _sensitivity, "knowledge": _knowledge, "cache": _cache}
 
 
 def _find(library: Library, wanted: str, folder: Path) -> Function:

@@ -1,11 +1,14 @@
 """The options that every command shares, checked once."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypedDict, get_args
 
+from analyses.timing.cache_state import Geometry
+from analyses.timing.facts import LINE
 from stanch.errors import InputError
 
 type PathLike = str | os.PathLike[str]
@@ -15,7 +18,7 @@ type Progress = Callable[[str], None]
 # Plain aliases, since the command line reads its choices from them at run time.
 Spectre = Literal["sct", "sni", "off"]
 Timing = Literal["cache-line", "total-time", "address", "off"]
-Show = Literal["sensitivity"]
+Show = Literal["sensitivity", "knowledge", "cache"]
 Isolate = Literal["off", "read", "speculative", "concurrent"]
 SpectreRepair = Literal["auto", "fence", "mask"]
 WithoutPku = Literal["abort", "scrub"]
@@ -33,6 +36,7 @@ class Options:
     isolate: Isolate = "off"
     spectre_repair: SpectreRepair = "auto"
     without_pku: WithoutPku = "abort"
+    cache: Geometry = Geometry()  # noqa: RUF009
 
 
 class SharedKeywords(TypedDict, total=False):
@@ -44,6 +48,7 @@ class SharedKeywords(TypedDict, total=False):
     function: str | Iterable[str] | None
     jobs: int | None
     isolate: Isolate
+    cache: str | None
 
 
 def make_options(
@@ -56,6 +61,7 @@ def make_options(
     isolate: Isolate = "off",
     spectre_repair: SpectreRepair = "auto",
     without_pku: WithoutPku = "abort",
+    cache: str | None = None,
 ) -> Options:
     require_choice("--spectre", spectre, Spectre)
     require_choice("--timing", "off" if timing is None else timing, Timing)
@@ -73,7 +79,18 @@ def make_options(
         isolate=isolate,
         spectre_repair=spectre_repair,
         without_pku=without_pku,
+        cache=Geometry() if cache is None else _geometry(cache),
     )
+
+
+def _geometry(text: str) -> Geometry:
+    match = re.fullmatch(r"(\d{1,5})K(?:i?B)?:(\d{1,4})", str(text), re.IGNORECASE)
+    lines, ways = (int(match[1]) * 1024 // LINE, int(match[2])) if match else (0, 0)
+    if not ways or lines % ways or (lines // ways).bit_count() != 1:
+        raise InputError(
+            f"--cache must be a size and ways that give a power of two of sets, such as 48K:12, not {text!r}"
+        )
+    return Geometry(lines // ways, ways)
 
 
 def require_choice(option: str, value: object, literal: object) -> None:

@@ -7,18 +7,18 @@ from analyses.sni import check as sni
 from analyses.sni.program import KnowingProgram, add_knowledge
 from analyses.spectre.check import check
 from analyses.spectre.program import Program, reduce_program
-from analyses.timing.checker import check_timing
 from lifter.elf import load_image
 from lifter.library import Library, lift
 from rewriter.additions import Additions, Copy
 from rewriter.calls import callers_of
 from rewriter.link import link
 from rewriter.spectre import protect
+from rewriter.timing.costs import cost_notes, cost_warnings
 from stanch import isolation
 from stanch.options import Options, Progress
 from stanch.results import Analysis, Hardening
 from stanch.scope import start_analysis
-from stanch.secrets import Secrets, find_secrets
+from stanch.secrets import Secrets, find_secrets, repair_timing, timing_verdict
 from stanch.selfcheck import compare
 
 __all__ = ["Analysis", "Hardening", "analyse", "harden"]
@@ -84,9 +84,21 @@ def _check_timing(run: _Run) -> None:
     run.secrets = secrets = find_secrets(run.library, run.analysis.roots, run.options)
     if secrets is not None:
         run.analysis.assumptions.append(secrets.origin)
-        run.analysis.add(check_timing(run.library, secrets.policy, secrets.sensitivity, secrets.attacker))
+        run.analysis.add(timing_verdict(run.library, secrets, run.options.cache))
         run.analysis.scope |= secrets.sensitivity.functions.keys()
         run.analysis.exports_under_policy = sum(each.address in secrets.entries for each in run.library.image.exports)
+
+
+def _repair_timing(run: _Run) -> None:
+    leaks = [leak for leak in run.analysis.leaks if leak.kind.startswith("secret-") and leak.accepted is None]
+    if run.secrets is not None and leaks:
+        run.progress("repairing timing leaks")
+        repair = repair_timing(run.library, run.secrets, leaks, run.options)
+        run.notes += cost_notes(run.library, repair)
+        run.warnings += cost_warnings(run.library, repair)
+        run.reasons |= {leak: repair.reasons[leak.address] for leak in leaks if leak.address in repair.reasons}
+        run.copies |= {address: Copy(function) for address, function in repair.functions.items()}
+        run.library = repair.library
 
 
 def _check_spectre(run: _Run) -> None:
@@ -128,4 +140,4 @@ def _isolate(run: _Run) -> None:
 
 
 _CHECKS = (_check_timing, _check_spectre, _check_isolation)
-_REPAIRS = (_protect_from_spectre, _isolate)
+_REPAIRS = (_repair_timing, _protect_from_spectre, _isolate)

@@ -3,11 +3,16 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from analyses.findings import Leak, Verdict
 from analyses.policy import Policy
+from analyses.timing.cache import assumption, must_hit
+from analyses.timing.cache_state import Geometry
+from analyses.timing.checker import check_timing
 from analyses.timing.facts import Attacker, Sensitivity
 from analyses.timing.sensitivity import trace_secrets
 from lifter.errors import BadInput
 from lifter.library import Library
+from rewriter.timing.repair import Findings, TimingRepair
 from stanch.options import Options
 from stanch.policy import choose_policy
 
@@ -37,3 +42,33 @@ def find_secrets(library: Library, roots: Collection[int], options: Options) -> 
         return None
     sensitivity = trace_secrets(library, chosen.policy, options.jobs, entries)
     return Secrets(*chosen, Attacker(options.timing or Attacker.CACHE_LINE), entries, sensitivity)
+
+
+def timing_verdict(library: Library, secrets: Secrets, geometry: Geometry) -> Verdict:
+    if secrets.attacker is not Attacker.TOTAL_TIME:
+        return check_timing(library, secrets.policy, secrets.sensitivity, secrets.attacker)
+    hits = must_hit(library, secrets.sensitivity, geometry)
+    verdict = check_timing(library, secrets.policy, secrets.sensitivity, secrets.attacker, hits)
+    verdict.assumptions.append(assumption(geometry))
+    return verdict
+
+
+def repair_timing(library: Library, secrets: Secrets, leaks: list[Leak], options: Options) -> TimingRepair:
+    """After each round, only the policy functions that reach an edited function are analysed again."""
+    leaky = {leak.function for leak in leaks}
+    callers = {each for leak in leaks for each in leak.entry_points}
+
+    def analyse(edited: Library) -> Findings:
+        found = trace_secrets(edited, secrets.policy, options.jobs, entries)
+        return found, timing_verdict(edited, secrets._replace(sensitivity=found), options.cache).leaks
+
+    entries = {each for each in secrets.entries if each in callers or leaky & library.reachable([each])}
+    analysed = secrets.entries - secrets.sensitivity.unknown.keys()
+    listed = {
+        each.address: secrets.policy.functions[each.name]
+        for each in library.image.exports
+        if each.address in analysed and each.name in secrets.policy.functions
+    }
+    repair = TimingRepair(library, listed, secrets.attacker, options.cache, analyse)
+    repair.run((secrets.sensitivity, leaks))
+    return repair

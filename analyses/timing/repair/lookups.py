@@ -88,7 +88,7 @@ class LookupPlanner:
             _require_in_bounds(access)
             whole = None if self.subject.outsider else self._whole_target(access, at)
         try:
-            sums = self._split(pointer, at, dict(zip(summands(pointer), access.parts, strict=True)))
+            sums = self._split(pointer, at, dict(zip(summands(pointer), access.parts, strict=False)))
             tables = tuple(dict.fromkeys(self._table(each, at) for each in sums))
         except Unrepairable:
             if whole is None:

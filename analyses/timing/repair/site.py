@@ -29,6 +29,9 @@ class Subject:
             each.address: node for node in self.body.nodes[1:] for each in function.blocks[node.label].instructions
         }
 
+    def edited(self, function: Function) -> "Subject":
+        return Subject(self.library, function, self.outsider)
+
     @cached_property
     def memory_ops(self) -> dict[int, list[Op]]:
         found = defaultdict(list)

@@ -1,0 +1,1 @@
+"""Machine code for the repair of timing leaks."""

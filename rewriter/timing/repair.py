@@ -1,0 +1,180 @@
+"""Repairs a library's timing leaks in rounds, each followed by a new analysis.
+
+The analysis clears the accesses that linearising made unconditional, or else that branch is given up and the round is
+done again. It also shows what a repair has newly made secret. Preloads come last, as any other edit may undo them.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+from analyses.findings import Leak, LeakKind
+from analyses.policy import FunctionPolicy
+from analyses.timing.cache_state import Geometry
+from analyses.timing.facts import Attacker, Sensitivity
+from analyses.timing.repair.preloads import PreloadPlanner
+from analyses.timing.repair.safety import objection
+from analyses.timing.repair.site import Subject, outsiders
+from lifter.graphs import postorder
+from lifter.library import Library
+from lifter.listing import FIRST_LABEL, Function
+from rewriter.timing.function import FunctionRepair, Repaired
+from rewriter.timing.preload import add_preloads, offsets
+
+type Findings = tuple[Sensitivity, list[Leak]]
+
+_MOST_ROUNDS = 4
+
+
+@dataclass
+class Work:
+    """What was done to one function, for the summary."""
+
+    scans: list[int] = field(default_factory=list)
+    preloads: list[int] = field(default_factory=list)
+    """As with `scans`, the number of accesses that each makes."""
+    trusted: set[int] = field(default_factory=set)
+
+
+class TimingRepair:
+    def __init__(
+        self,
+        library: Library,
+        listed: dict[int, FunctionPolicy],
+        attacker: Attacker,
+        geometry: Geometry,
+        analyse: Callable[[Library], Findings],
+    ) -> None:
+        """`listed` has the policy functions that were analysed, and `analyse` does that again for an edited library."""
+        self.library, self._listed, self.attacker, self.geometry = library, listed, attacker, geometry
+        self._analyse = analyse
+        self._outsiders = outsiders(library, self._listed)
+        self.functions: dict[int, Function] = {}
+        """Those that were edited."""
+        self.work: dict[int, Work] = defaultdict(Work)
+        self.reasons: dict[int, str] = {}
+        """By the address in the input of an instruction whose leak stays open."""
+        self._refused: dict[int, dict[int, str]] = defaultdict(dict)
+        self._scanned: dict[int, set[int]] = defaultdict(set)
+
+    def run(self, findings: Findings) -> None:
+        preloads = self.attacker is Attacker.TOTAL_TIME
+        findings = self._rounds(findings, scan_all=not preloads)
+        if preloads:
+            self._preload(findings)
+
+    def _subject(self, address: int) -> Subject:
+        return Subject(self.library, self.library.functions[address], self._outsiders.get(address))
+
+    def _open(self, findings: Findings) -> dict[int, list[Leak]]:
+        """Scanning a scan would not help, and code that was not all recovered cannot be edited safely."""
+        by_function = defaultdict(list)
+        for leak in findings[1]:
+            function = self.library.functions[leak.function]
+            if function.unknown:
+                self.reasons[leak.address] = f"its function cannot be edited: {function.unknown}"
+            elif leak.accepted is None and leak.address not in self._refused[leak.function]:
+                by_function[leak.function].append(leak)
+        for address, leaks in by_function.items():
+            origins = {each.address: each.origin for each in self.library.functions[address].instructions()}
+            leaks[:] = [
+                each
+                for each in leaks
+                if each.kind is not LeakKind.SECRET_ADDRESS
+                or each.address < FIRST_LABEL
+                or origins[each.address] not in self._scanned[address]
+            ]
+        return {address: leaks for address, leaks in by_function.items() if leaks}
+
+    def _rounds(self, findings: Findings, scan_all: bool) -> Findings:
+        done = 0
+        while done < _MOST_ROUNDS and (repairs := self._round(findings[0], self._open(findings), scan_all)):
+            library = self.library.edited(each.function for each in repairs.values())
+            after = self._analyse(library)
+            if self._are_safe(repairs, after[0], findings[0]):
+                self._accept(library, repairs)
+                findings, done = after, done + 1
+        return findings
+
+    def _round(self, found: Sensitivity, leaks: dict[int, list[Leak]], scan_all: bool) -> dict[int, Repaired]:
+        """Callees first, so that a side which calls one gets its repaired code."""
+        repairs: dict[int, Repaired] = {}
+        for address in (each for each in postorder(sorted(leaks), self.library.called_by) if each in leaks):
+            subject, callees = self._subject(address), {at: each.function for at, each in repairs.items()}
+            repair = FunctionRepair(subject, found.functions[address], self.attacker, self._refused[address])
+            result = repair.run(leaks[address], scan_all, callees, self._loop_bound(leaks[address]))
+            self._refuse(address, result.refused)
+            if result.function != subject.function:
+                repairs[address] = result
+        return repairs
+
+    def _loop_bound(self, leaks: list[Leak]) -> int | None:
+        entries = {entry for leak in leaks if leak.kind is LeakKind.SECRET_BRANCH for entry in leak.entry_points}
+        bounds = [self._listed[entry].loop_bound if entry in self._listed else None for entry in entries]
+        return None if not bounds or None in bounds else max(each or 0 for each in bounds)
+
+    def _refuse(self, function: int, reasons: dict[int, str]) -> None:
+        self._refused[function] |= reasons
+        for each in self.library.functions[function].instructions():
+            if each.address in reasons:
+                self.reasons.setdefault(each.origin, reasons[each.address])
+
+    def _are_safe(self, repairs: dict[int, Repaired], found: Sensitivity, before: Sensitivity) -> bool:
+        safe = True
+        lost = next((reason for address, reason in found.unknown.items() if address not in before.unknown), None)
+        for address, repaired in repairs.items():
+            facts = found.functions.get(address)
+            for risk in repaired.risks:
+                is_followed = facts is not None and not lost and address not in found.unknown
+                reason = (
+                    objection(self.library.image, facts, risk)
+                    if facts and is_followed
+                    else f"running both sides is not proven safe: {lost or found.unknown.get(address)}"
+                )
+                if reason and risk.branch not in self._refused[address]:
+                    self._refuse(address, {risk.branch: reason})
+                safe &= not reason
+        return safe
+
+    def _accept(self, library: Library, repairs: dict[int, Repaired]) -> None:
+        for address, repaired in repairs.items():
+            origins = {each.address: each.origin for each in self.library.functions[address].instructions()}
+            self._scanned[address].update(origins[each] for each in repaired.scanned)
+            self.functions[address] = repaired.function
+            self.work[address].scans += repaired.scanned.values()
+            self.work[address].trusted |= repaired.trusted
+        self.library = library
+
+    def _preload(self, findings: Findings) -> None:
+        lookups = {
+            (leak.function, leak.address): leak
+            for leaks in self._open(findings).values()
+            for leak in leaks
+            if leak.kind is LeakKind.SECRET_ADDRESS
+        }
+        preloads, unserved = PreloadPlanner(self.library, findings[0], self.geometry, cache(self._subject)).plan(
+            lookups
+        )
+        if unserved:
+            # Scans touch the cache too, so the plan is made again once they are in.
+            findings = self._rounds_on(findings, [lookups[site] for site in unserved])
+            lookups = {
+                (leak.function, leak.address): leak
+                for leaks in self._open(findings).values()
+                for leak in leaks
+                if leak.kind is LeakKind.SECRET_ADDRESS
+            }
+            preloads, _ = PreloadPlanner(self.library, findings[0], self.geometry, cache(self._subject)).plan(lookups)
+        for address in sorted({each.site[0] for each in preloads}):
+            own = [each for each in preloads if each.site[0] == address]
+            self.functions[address] = add_preloads(self.library, self.library.functions[address], own)
+            self.work[address].preloads += [len(offsets(each)) for each in own]
+        self.library = self.library.edited(self.functions.values()) if preloads else self.library
+
+    def _rounds_on(self, findings: Findings, leaks: list[Leak]) -> Findings:
+        repairs = self._round(findings[0], self._open((findings[0], leaks)), scan_all=True)
+        if not repairs:
+            return findings
+        self._accept(self.library.edited(each.function for each in repairs.values()), repairs)
+        return self._analyse(self.library)
