@@ -123,7 +123,8 @@ static int attach_if_it_holds(struct dl_phdr_info *object, size_t size, void *ne
         return 0;
     if (*(const bool *)needs_key && !key_bits) {
         dprintf(STDERR_FILENO,
-                "stanch: %s cannot be isolated: %s. Harden it with --without-pku scrub to run with weaker protection.\n",
+                "stanch: %s cannot be isolated: %s. "
+                "Harden it with --without-pku scrub to run with weaker protection.\n",
                 object->dlpi_name, why_no_key);
         abort();
     }

@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-/* Zeroed memory, aligned to 64 bytes, that only isolated libraries can touch. NULL, with errno set, if there is none. */
+/* Zeroed memory, aligned to 64 bytes, that only isolated libraries can touch. NULL, with errno set, on failure. */
 void *stanch_secret_alloc(size_t size);
 
 /* Copies `size` bytes into such memory. Aborts if `secret` points anywhere else. */

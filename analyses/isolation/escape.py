@@ -98,7 +98,7 @@ class Escapes:
         body = self._function(function).body
         if slot.offset + size > lowest_objects(body, self._filled_by).get(slot.anchor, UNBOUNDED):
             yield None
-        loads = []
+        loads: list[Holder] = []
         for op in body.ops():
             place = body.frame.get(op.args[0]) if op.kind is Kind.LOAD or op.kind is Kind.LOAD_RANGE else None
             if place and op.kind is Kind.LOAD_RANGE and place.offset < slot.offset + size:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from iced_x86 import Mnemonic
 
+from analyses.isolation.libc import BORROWERS
 from lifter import registers
 from lifter.decode import shape
 from lifter.graphs import postorder
@@ -113,6 +114,8 @@ def _facts(library: Library, address: int) -> _Facts:
         facts.calls.extend((callee, min(offset, 0), tail) for callee in callees.functions)
         if tail and (callees.boundary or callees.imports):
             arguments = max(arguments, FORWARDED)
+        if callees.returns and not BORROWERS.issuperset(callees.imports):
+            frame = UNBOUNDED  # another library's frames can be of any size
         if not tail:
             facts.outgoing[op.address] = size = _outgoing(stack, dead)
             for callee in callees.functions:
@@ -121,7 +124,7 @@ def _facts(library: Library, address: int) -> _Facts:
             passed = dict(zip(op.detail.registers, op.args[1:], strict=False))
             held = (index for index, register in enumerate(registers.ARGUMENTS) if passed[register] in body.frame)
             facts.lent[op.address] = registers.mask_of(*held)
-    return facts._replace(arguments=arguments)
+    return facts._replace(arguments=arguments, frame=frame)
 
 
 def _reach(body: Body, ranges: Ranges, op: Op, pushes: set[int]) -> int:

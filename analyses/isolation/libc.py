@@ -29,7 +29,7 @@ BORROWERS = (
         """free munmap mlock munlock madvise memcmp bcmp strlen strnlen strcmp strncmp bzero explicit_bzero
         __explicit_bzero_chk read __read_chk write pread pwrite recv send fread fwrite getrandom getentropy
         open close fclose time getpid getenv secure_getenv snprintf __snprintf_chk fprintf __fprintf_chk
-        pthread_mutex_lock pthread_mutex_unlock __errno_location __stack_chk_fail abort""".split()  # noqa: SIM905
+        pthread_mutex_lock pthread_mutex_unlock __errno_location __tls_get_addr __stack_chk_fail abort""".split()  # noqa: SIM905
     )
 )
-"""These keep no pointer that they are given, and return nothing outside rax."""
+"""These keep no pointer that they are given, have small frames, and return nothing outside rax."""

@@ -62,7 +62,7 @@ def entries_to_isolate(library: Library, scope: set[int]) -> set[int]:
             if each.reference in library.entries and following.code != _CHOOSE_TARGET
             if shape(each.code).decoded.mnemonic == Mnemonic.LEA and each.reference is not None
         }
-    return (library.entries & scope & handed_out) - image.resolvers - attaching_initialisers(library)
+    return (scope & library.entries & handed_out) - image.resolvers - attaching_initialisers(library)
 
 
 def attaching_initialisers(library: Library) -> set[int]:

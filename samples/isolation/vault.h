@@ -38,7 +38,8 @@ char *vault_name(int number);
 size_t vault_grow(size_t steps);
 
 uint64_t vault_filled(void (*fill)(uint8_t *buffer, size_t size));
-double vault_mixed(double (*callback)(long, long, long, long, long, long, long, long, double, double), long n, double x);
+double vault_mixed(double (*callback)(long, long, long, long, long, long, long, long, double, double), long n,
+                   double x);
 long vault_tail(long (*callback)(void *, long, long, long, long, long, long, long), long b, long c, long d, long e,
                 long f, long g, long h);
 int vault_thread(void *(*routine)(void *));

@@ -39,7 +39,8 @@ def planned(request):
         (f"long f({SIX}) {{ return a + g; }}", 0),
         (f"int f({SIX}, int h, int i, int j) {{ return j; }}", 24),
         (
-            f"long h({SIX}, long x, long y) {{ return y; }} long f({SIX}, long x, long y) {{ return h(1,b,c,d,e,g,x,y); }}",
+            f"long h({SIX}, long x, long y) {{ return y; }}"
+            f"long f({SIX}, long x, long y) {{ return h(1,b,c,d,e,g,x,y); }}",
             16,
         ),
         ("long f(struct big s, unsigned i) { return s.words[4 + i % 8]; }", 96),

@@ -102,7 +102,8 @@ def test_a_variadic_function_is_refused_and_still_works(tmp_path):
     source = """
         #include <stdarg.h>
         long twice(long x) { return 2 * x; }
-        long total(int n, ...) { va_list v; va_start(v, n); long s = 0; while (n--) s += va_arg(v, long); return twice(s); }
+        long total(int n, ...) { va_list v; va_start(v, n); long s = 0;
+            while (n--) s += va_arg(v, long); return twice(s); }
     """
     library = build_library(source).path
     with pytest.raises(stanch.CannotProtect):
@@ -125,3 +126,24 @@ def test_resolvers_and_unloading(tmp_path):
     script = "import _ctypes, ctypes, sys\nfor i in range(3):"
     script += " lib = ctypes.CDLL(sys.argv[1]); print(lib.next(i) + lib.level()); _ctypes.dlclose(lib._handle)"
     assert run([sys.executable, "-c", script, f"{moved}/{library.name}"]).stdout.split() == ["2", "3", "4"]
+
+
+def test_the_other_checkers_see_through_gates_and_callbacks(tmp_path):
+    source = """
+        static const volatile char table[256] = {1};
+        int lookup(long a, long b, long c, long d, void (*g)(void), long i, unsigned char *key) {
+            g();
+            return table[*key] + (i < 9 ? table[table[i] & 255] : 0);
+        }
+    """
+    policy = tmp_path / "policy.toml"
+    policy.write_text(
+        'version = 1\n[functions.lookup]\nargs = ["a", "b", "c", "d", "g", "i", "key"]\nsecret = ["*key"]'
+    )
+    library = build_library(source).path
+
+    def kinds(path):
+        return sorted(finding.kind for finding in stanch.scan(path, policy=policy, function="lookup").files[0].findings)
+
+    assert {"secret-address", "spectre-address"} <= set(kinds(library))
+    assert kinds(harden(library, tmp_path)) == kinds(library)
