@@ -5,11 +5,13 @@ loop that it may end: whatever differs between them there, in registers or in me
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
+from analyses.timing.conditions import may_agree
 from analyses.timing.flow import Divergence, Loop
 from analyses.timing.interpreter import Interpreter, Record
-from analyses.timing.memory import Combine, Memory, concealed, merge_memory
+from analyses.timing.memory import Memory, concealed, merge_memory
 from analyses.timing.objects import Objects
 from analyses.timing.program import Program
 from analyses.timing.registers import Facts, negated, test_of
@@ -20,6 +22,7 @@ from analyses.timing.values import (
     conceal,
     join,
     sole_pointer,
+    widen,
 )
 from lifter.ir import Kind, Node, Op
 from lifter.registers import Location
@@ -53,6 +56,8 @@ class Blocks:
         self.endless: set[Loop] = set()
         """Loops that unrolling did not bring to an end."""
         self.steps = 0
+        self._told_apart: dict[Op, dict[Node, None]] = {}
+        """By value: the meetings of paths on which it differs."""
         self._leaving: dict[Node, dict[Node | None, State]] = {}
 
     def _arms(self, phi: Op) -> list[tuple[Op, Facts]]:
@@ -68,6 +73,10 @@ class Blocks:
         if len(states) < 2:
             return states[0] if states else None
         parted = [each for each in self.divergences.values() if node in each.joins]
+        if node.phis and node not in self.flow.heads:
+            first, last = states[0].sharper, states[-1].sharper
+            for op in (*node.phis, *(op for op in first if op in last and first[op] != last[op])):
+                self._told_apart.setdefault(op, {})[node] = None
         same = [phi.args[0] if parted and len(set(phi.args)) == 1 else None for phi in node.phis]
         return self._meet(states, parted, same)
 
@@ -96,7 +105,7 @@ class Blocks:
         """`same` has, for each phi that only passes one value on, that value."""
         state = states[0]
         for other in states[1:]:
-            state = self._merge(state, other, join)
+            state = self._merge(state, other)
         if not parted:
             return state
         memory = self._conceal_writes(state.memory, {node for each in parted for node in each.controlled})
@@ -106,18 +115,21 @@ class Blocks:
         ]
         return state._replace(memory=memory, phis=phis)
 
-    def _merge(self, first: State, second: State, combine: Combine) -> State:
+    def _merge(self, first: State, second: State, widths: list[int] | None = None) -> State:
+        """With the `widths` of the phis, it widens."""
         sharper = {}
         for op, value in first.sharper.items():
             if other := second.sharper.get(op):
-                both = sharper[op] = combine(value, other)
+                both = sharper[op] = join(value, other) if widths is None else widen(value, other)
                 if both is not value and self.values[op].secret:  # each side of a secret branch may have known it
                     sharper[op] = both._replace(secret=both.secret | self.values[op].secret & both.maybe & ~both.ones)
         facts = (
             first.facts if first.facts is second.facts else {test: None for test in first.facts if test in second.facts}
         )
-        phis = [combine(one, other) for one, other in zip(first.phis, second.phis, strict=True)]
-        return State(merge_memory(first.memory, second.memory, combine), sharper, facts, phis)
+        phis = list(
+            map(join, first.phis, second.phis) if widths is None else map(widen, first.phis, second.phis, widths)
+        )
+        return State(merge_memory(first.memory, second.memory, widths is not None), sharper, facts, phis)
 
     def _block(self, node: Node, state: State | None) -> None:
         self._leaving[node] = {}
@@ -167,10 +179,59 @@ class Blocks:
                 continue
             holds = test if taken else negated(test)
             if (sharper := self.interpreter.registers.assuming(holds, node)) is not None:
+                sharper |= {} if chooser.secret else self._by_way_of(node, sharper)
                 memory = state.memory if chooser.secret else self._sharpen_memory(node, state.memory, sharper)
                 self._send(node, successor, state._replace(memory=memory, facts=state.facts | {holds: None}), sharper)
                 if chooser.secret:
                     self.guarded.setdefault(node, set()).update(sharper)
+
+    def _by_way_of(self, node: Node, sharper: dict[Op, Value]) -> dict[Op, Value]:
+        """A test that repeats an earlier one tells which way control came, and so which values the phis there took."""
+        found: dict[Op, Value] = {}
+        for op, value in [(self._spilled(op), value) for op, value in sharper.items()]:
+            for meeting in self._told_apart.get(op, ()):
+                if not self.flow.dominates(meeting, node) or any(
+                    meeting in each.joins for each in self.divergences.values()
+                ):
+                    continue
+                states = [
+                    self._along(each, meeting)
+                    for each in meeting.predecessors
+                    if meeting in self._leaving.get(each, ())
+                ]
+                index = meeting.phis.index(op) if self.flow.home.get(op) is meeting and op.kind is Kind.PHI else None
+                possible = [
+                    each
+                    for each in states
+                    if may_agree(value, each.sharper.get(op, value) if index is None else each.phis[index])
+                ]
+                if 0 < len(possible) < len(states) and (index is not None or self.flow.home.get(op) is not meeting):
+                    joined = zip(meeting.phis, zip(*(each.phis for each in possible), strict=True), strict=True)
+                    found |= {
+                        phi: reduce(join, values)
+                        for phi, values in joined
+                        if self.values[phi].secret or self.values[phi].pointers
+                    }
+        return {phi: value for phi, value in found.items() if phi not in sharper and phi not in self.program.anchors}
+
+    def _spilled(self, load: Op) -> Op:
+        """What a load from the frame gives back, if no write through a pointer has come between. Or else itself."""
+        store = self.program.only_store(load)
+        if store is None:
+            return load
+        home = self.flow.home[store]
+        own = (
+            next((write for write in self.records[home].writes if write.by is store), None)
+            if home in self.records
+            else None
+        )
+        later = (
+            write for node, record in self.records.items() if self.flow.dominates(home, node) for write in record.writes
+        )
+        intact = own and not any(
+            write.by is not store and write.base == own.base and write.written & own.written for write in later
+        )
+        return store.args[1] if intact else load
 
     def _sharpen_memory(self, node: Node, memory: Memory, sharper: dict[Op, Value]) -> Memory:
         """What a branch says of a value just loaded, it also says of the place that holds it."""
@@ -189,6 +250,9 @@ class Blocks:
 
     def _send(self, node: Node, successor: Node | None, state: State, sharper: dict[Op, Value]) -> None:
         phis = [sharper.get(op) or self.values.get(op, PUBLIC) for op in self._operands(node, successor)]
+        if successor in self.flow.heads:
+            demands = self.program.demands
+            phis = [value if demands[phi] else PUBLIC for phi, value in zip(successor.phis, phis, strict=True)]
         self._leaving[node][successor] = State(
             state.memory, state.sharper | sharper if sharper else state.sharper, state.facts, phis
         )

@@ -11,7 +11,7 @@ from analyses.timing.objects import targets
 from analyses.timing.placement import Accesses, Locate, Placement, include, own_placement, rests_on_alignment
 from analyses.timing.trails import shortened
 from analyses.timing.values import UNKNOWN
-from analyses.timing.visits import Entered, Sink, Source, Trail, Visit
+from analyses.timing.visits import Entered, Sink, Source, Touch, Trail, Visit
 from lifter.graphs import postorder
 from lifter.library import Library
 
@@ -121,7 +121,7 @@ class Collector:
         touches = [touch for visit in visits for touch in visit.touches if touch.store or touch.address.secret]
         if any(map(rests_on_alignment, touches)):
             self._assumptions[f"The elements of the tables that {name} is given are aligned to their size."] = None
-        if any(touch.store and targets(touch.address)[0].base == UNKNOWN for touch in touches):
+        if any(touch.store and _is_stray(touch) for touch in touches):
             self._assumptions[f"{name} writes through a pointer of unknown origin, assumed to lead to no argument."] = (
                 None
             )
@@ -130,9 +130,13 @@ class Collector:
         """A pointer that went where we cannot follow may come back as one of unknown origin."""
         visits = postorder([root], _callees)
         loser = next((visit for visit in visits if visit.loses_pointer), None)
-        if loser and any(targets(touch.address)[0].base == UNKNOWN for visit in visits for touch in visit.touches):
+        if loser and any(_is_stray(touch) for visit in visits for touch in visit.touches):
             return f"{self.library.name(loser.function)} stores a pointer where the timing analysis cannot follow it"
         return None
+
+
+def _is_stray(touch: Touch) -> bool:
+    return any(place.base == UNKNOWN for place in targets(touch.address))
 
 
 def _hull(old: Term, new: Term) -> Term:

@@ -92,6 +92,13 @@ def meet(first: Value, second: Value, bits: int) -> Value | None:
     return number(bits, low, high, first.secret, maybe, ones)
 
 
+def may_agree(first: Value, second: Value) -> bool:
+    bits = (first.maybe | second.maybe | 1).bit_length()
+    if (first.half or second.half) and not may_agree(resize(first, 32), resize(second, 32)):
+        return False
+    return meet(resize(first, bits), resize(second, bits), bits) is not None
+
+
 def within(value: Value, place: Pointer, low: int, high: int) -> Value | None:
     """A pointer to `place` alone, whose offset is also in that range."""
     low, high = max(low, place.low), min(high, place.high)

@@ -1,6 +1,5 @@
 """The application's side: calls a policy function with the arguments and memory that the policy describes."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from analyses.policy import Depth, FunctionPolicy, Place, Policy
@@ -8,7 +7,19 @@ from analyses.timing.facts import UNBOUNDED, Region, Space
 from analyses.timing.memory import UNINITIALISED, Contents, Memory, merge_memory, overlay, restrict, span, stored
 from analyses.timing.objects import Objects
 from analyses.timing.session import Session
-from analyses.timing.values import DATA, FRAME, NULL, PUBLIC, SECRET, THREAD, Value, address_of, join, number, widen
+from analyses.timing.values import (
+    DATA,
+    FRAME,
+    NULL,
+    PUBLIC,
+    SECRET,
+    THREAD,
+    Value,
+    address_of,
+    library_address,
+    number,
+)
+from analyses.timing.variants import Variant
 from analyses.timing.visits import Entered, Source, Visit
 from lifter.graphs import postorder
 from lifter.ir import Kind, Op
@@ -56,14 +67,18 @@ class Application:
             if sum(name in other.args for other in everyone if other is not each)
         }
         self.numbers: set[tuple[str, str]] = set()
+        self.variant: Variant = {}
         self._named: list[tuple[int, int, str]] = []
         self._call = Op(Kind.CALL, 0, [], None, 0)
 
     def run(self) -> Run:
-        for function in (*self.earlier, self.target):
-            self._find_numbers(function)
-        memory = self._after_earlier_calls() if self.earlier else {}
-        _, calls = self._invoke(self.target, memory)
+        everyone = (*self.earlier, self.target)
+        calls: list[Entered] = []
+        variants = self.session.variants.of(at for each in everyone for at in implementations(self.session, each.name))
+        for self.variant in variants:
+            for function in everyone if self.variant is variants[0] else ():
+                self._find_numbers(function)
+            calls += self._invoke(self.target, self._after_earlier_calls() if self.earlier else {})[1]
         sources = {source: self._name(source, entered) for entered in calls for source in entered.visit.sources()}
         return Run(Visit(0, calls=calls, regions=self.objects.regions), sources)
 
@@ -74,7 +89,7 @@ class Application:
         numbers |= {place.argument for place in _places(function) if place.depth is Depth.VALUE}
         self.numbers |= {(function.name, name) for name in numbers - pointers}
         if undecided := set(function.args) - pointers - numbers:
-            _, calls = self._invoke(replace(function, secret=()), {})
+            _, calls = self._invoke(function, {})
             used = {base for entered in calls for base in _dereferenced(entered, {})}
             self.numbers |= {(function.name, name) for name in undecided if self._object(function, name) not in used}
 
@@ -85,9 +100,7 @@ class Application:
             before = memory
             for function in dict.fromkeys(each.name for each in (*self.earlier, self.target)):
                 left, _ = self._invoke(self.policy.functions[function], memory)
-                memory = merge_memory(
-                    memory, self._lasting(left, self.policy.functions[function]), widen if round_ else join
-                )
+                memory = merge_memory(memory, self._lasting(left, self.policy.functions[function]), round_ > 0)
             if memory == before:
                 return memory
         raise BudgetSpent
@@ -142,6 +155,8 @@ class Application:
         for place, secret in sorted(marks, key=lambda mark: mark[0].depth is Depth.POINTEE):
             if place.depth is not Depth.VALUE:
                 self._mark(function, place, secret, memory)
+        for place, address in self.variant.items():
+            self.objects.store(memory, library_address(place), 8, library_address(address), self._call)
         arguments = [self._argument(function, name) for name in function.args]
         for word, value in enumerate(arguments[len(ARGUMENTS) :], 1):
             self.objects.store(memory, address_of(FRAME, 8 * word), 8, value, self._call)

@@ -10,11 +10,11 @@ from analyses.timing.linear import Form, Prover, is_room, variable
 from analyses.timing.objects import targets
 from analyses.timing.program import FOLLOWS_OPERAND, is_reload
 from analyses.timing.registers import Registers
-from analyses.timing.values import UNKNOWN, Pointer, Value, sole_pointer, unsigned
+from analyses.timing.values import FRAME, UNKNOWN, Pointer, Value, resize, sole_pointer, unsigned
 from lifter.graphs import postorder
 from lifter.ir import Kind, Op
 
-_COMPUTED = FOLLOWS_OPERAND | {Kind.PHI, Kind.SELECT, Kind.OR}
+_COMPUTED = FOLLOWS_OPERAND | {Kind.PHI, Kind.SELECT, Kind.OR, Kind.INSERT}
 _LARGEST_TABLE = 1 << 16
 
 
@@ -37,9 +37,11 @@ def length_form(prover: Prover, length: Op) -> Form:
 
 def confine(prover: Prover, address: Op, length: Op, store: bool) -> tuple[Value, int]:
     """The address with a sharper range, and an offset that the access stops short of."""
-    value, (least, most) = prover.registers[address], unsigned(prover.registers[length])
+    value, (least, most) = resize(prover.registers[address], 64), unsigned(prover.registers[length])
     place, *others = targets(value)
     if others or place.base == UNKNOWN or (value.secret and place.high - place.low < _LARGEST_TABLE):
+        return value, UNBOUNDED
+    if not store and place.base > FRAME and place.high == UNBOUNDED:  # a message of any length: nothing to gain
         return value, UNBOUNDED
     low, end = place.low, place.high + most
     if (form := offset_form(prover, address)) and (place.low < place.high or least < most):

@@ -7,6 +7,7 @@ from analyses.findings import LeakKind
 from analyses.timing import arithmetic
 from analyses.timing.binding import Binding
 from analyses.timing.conditions import literal
+from analyses.timing.demand import Demand
 from analyses.timing.extents import confine, length_form, offset_form
 from analyses.timing.facts import UNBOUNDED, Region, Space, Term
 from analyses.timing.linear import Counting, Prover, variable
@@ -190,7 +191,7 @@ class Interpreter:
 
     def _touch(self, op: Op, address: Op, length: Op | int, store: bool) -> tuple[Value, int]:
         """Records an access. Gives its address, and an offset that it stops short of."""
-        value, end, proven = self.values[address], UNBOUNDED, None
+        value, end, proven = resize(self.values[address], 64), UNBOUNDED, None
         pointers = value.pointers
         size = length if isinstance(length, int) else min(unsigned(self.registers[length])[1], UNBOUNDED)
         if pointers and (pointers[-1].step or size is not length or self.sizes):
@@ -220,7 +221,7 @@ class Interpreter:
             return PUBLIC
         if op in self.program.call_targets and not address.pointers and not address.secret:
             return PUBLIC  # a dispatch table is not where a secret was written through some other unknown pointer
-        return self.objects.load(self.memory, address, size)
+        return self.objects.load(self.memory, address, size, self.program.demands[op] > Demand.SECRECY)
 
     def _store(self, op: Op) -> None:
         size = op.bits // 8

@@ -1,6 +1,6 @@
 """What the C library's functions do with secrets, and what is assumed of code that we cannot see."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 
 from analyses.findings import LeakKind
@@ -23,8 +23,9 @@ from analyses.timing.values import (
     resize,
 )
 from analyses.timing.visits import Sink
+from lifter.calls import never_returns
 from lifter.ir import Kind, Op
-from lifter.registers import ARGUMENTS
+from lifter.registers import ARGUMENTS, Location
 
 _MALLOC_ALIGNMENT = 16
 _ERRNO = PAGE
@@ -35,9 +36,9 @@ _SYS_GETRANDOM = constant(318)
 class Site:
     """One call of an import."""
 
-    def __init__(self, interpreter: Interpreter, call: Op, name: str) -> None:
+    def __init__(self, interpreter: Interpreter, call: Op, name: str, used: Container[Location] = ARGUMENTS) -> None:
         self.interpreter, self.call, self.name = interpreter, call, name
-        passed = dict(zip(call.detail.registers, call.args[1:], strict=False))
+        passed = {at: op for at, op in zip(call.detail.registers, call.args[1:], strict=False) if at in used}
         self.ops = [passed.get(location) or self._standing_for(PUBLIC) for location in ARGUMENTS]
         self.values = [interpreter.values[op] for op in self.ops]
 
@@ -147,22 +148,30 @@ class Site:
         start = address_of(THREAD, _ERRNO)
         return start if fixed else arithmetic.add(start, number(64, 8, _ANY_LENGTH.high), 64)
 
-    def is_given_secret(self, count: int = len(ARGUMENTS)) -> bool:
+    def is_given_secret(self) -> bool:
         objects, memory = self.interpreter.objects, self.interpreter.memory
-        pointers = [value for value in self.values[:count] if any(each.base != NULL for each in value.pointers)]
+        pointers = [value for value in self.values if any(each.base != NULL for each in value.pointers)]
         reads = self.interpreter.record.reads.setdefault(self.call, [])
         reads += [place for value in pointers for place in objects.bytes_at(value, UNBOUNDED)]
         behind = [objects.holds_secret(memory, value, UNBOUNDED) for value in pointers]
-        return any(behind) or any(value.secret for value in self.values[:count])
+        return any(behind) or any(value.secret for value in self.values)
 
     def foreign(self) -> Value:
         """Given a secret, it may hand it back in its result or behind any pointer. Whether it leaks, we cannot say."""
         crosses = self.is_given_secret()
         self.interpreter.record.foreign[self.call.address] = self.name, crosses
+        self.overwrite_arguments(crosses)
+        return SECRET if crosses else PUBLIC
+
+    def overwrite_arguments(self, secret: bool) -> None:
         for value in self.values:
             if value.pointers:
-                self.interpreter.objects.fill(self.interpreter.memory, value, PUBLIC, anything(8, crosses), self.call)
-        return SECRET if crosses else PUBLIC
+                self.interpreter.objects.fill(self.interpreter.memory, value, PUBLIC, anything(8, secret), self.call)
+
+
+def arguments_of(name: str) -> tuple[Location, ...]:
+    """The registers that an import may take. Every one with a summary is described by its first three."""
+    return () if never_returns(name) else ARGUMENTS[:3] if name in SUMMARIES and name != "syscall" else ARGUMENTS
 
 
 def _each(names: str, rule: Callable[..., Value], **how: object) -> dict[str, Callable[[Site], Value]]:

@@ -20,6 +20,7 @@ from lifter.ir import Kind, Op
 
 MOST_ITERATIONS = 1 << 47
 _DEPTH = 3
+_MOST_TRIES = 48
 _LARGEST_EXPANSION = 12
 
 
@@ -112,7 +113,8 @@ class Prover:
         self.registers, self.counting, self.facts, self._arms = registers, counting, facts, arms
         self._forms: dict[tuple[Op, int], Form] = {}
         self._known: list[Form] | None = None
-        self._depth = 0
+        self._bounds: dict[Hashable, int] = {}
+        self._depth = self._tries = 0
 
     def expand(self, op: Op, bits: int) -> Form:
         """Equal to the value modulo 2**bits."""
@@ -252,16 +254,21 @@ class Prover:
 
     def upper(self, form: Form) -> int:
         if self._known is None:
-            self._known = [each for each in self._inequalities(self.facts) if each.terms]
-        return self._upper(form, self._known, _DEPTH)
+            self._known = [each for each in self._inequalities(self.facts) if each.terms][::-1]
+        terms = tuple(form.terms.items())
+        if terms not in self._bounds:
+            self._tries = _MOST_TRIES
+            self._bounds[terms] = self._upper(Form(0, form.terms), self._known, _DEPTH)
+        return form.constant + self._bounds[terms]
 
     def lower(self, form: Form) -> int:
         return -self.upper(form.scaled(-1))
 
     def _upper(self, form: Form, known: list[Form], depth: int) -> int:
         best = self.interval(form)[1]
-        for unknown, factor in form.terms.items() if depth else ():
-            for inequality in known + self._lemmas(unknown):
+        self._tries -= 1
+        for unknown, factor in form.terms.items() if depth and self._tries > 0 else ():
+            for inequality in self._lemmas(unknown) + known:
                 opposite = inequality.terms.get(unknown, 0)
                 if factor * opposite < 0:
                     common = gcd(factor, opposite)

@@ -4,19 +4,18 @@ Bytes are numbered from a little below the object's offset 0. Byte 0 also stands
 negative mask runs on for ever, so a write of unknown extent is still one integer.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from analyses.timing.arithmetic import extract, from_bits, insert
-from analyses.timing.values import CACHED, Value, conceal, is_telling, join, resize
+from analyses.timing.values import CACHED, Value, conceal, is_telling, join, resize, widen
 
 LIMIT = 1 << 20
 """Bytes from here on are not told apart."""
 
 type Cell = tuple[int, Value]
 """A size of at most 8 bytes, and the value."""
-type Combine = Callable[[Value, Value], Value]
 
 
 class Contents(NamedTuple):
@@ -153,27 +152,29 @@ def overlay(under: Contents, over: Contents) -> Contents:
     if not under.written:
         return over
     rest = restrict(under, ~over.replaced) if under.written & over.replaced else under
-    return _union(rest, over, under.replaced | over.replaced, join)
+    return _union(rest, over, under.replaced | over.replaced, False)
 
 
-def either(first: Contents, second: Contents, combine: Combine = join) -> Contents:
+def either(first: Contents, second: Contents, widening: bool = False) -> Contents:
     if first is second:
         return first
-    return _union(first, second, first.replaced & second.replaced, combine)
+    return _union(first, second, first.replaced & second.replaced, widening)
 
 
-def _union(first: Contents, second: Contents, replaced: int, combine: Combine) -> Contents:
+def _union(first: Contents, second: Contents, replaced: int, widening: bool) -> Contents:
+    nonzero = first.nonzero | second.nonzero
     if first.covered & second.written or second.covered & first.written:
-        cells = _mixed_cells(first, second, combine)
+        cells = _mixed_cells(first, second, widening)
         covered = _coverage(cells)
+        nonzero |= (first.covered | second.covered) & ~covered if widening else 0  # or it would grow byte by byte
     else:
         cells = {**first.cells, **second.cells} if second.cells else first.cells
         covered = first.covered | second.covered
     written, secret = first.written | second.written, first.secret | second.secret
-    return Contents(written, replaced, secret, first.nonzero | second.nonzero, covered, cells)
+    return Contents(written, replaced, secret, nonzero, covered, cells)
 
 
-def _mixed_cells(first: Contents, second: Contents, combine: Combine) -> Mapping[int, Cell]:
+def _mixed_cells(first: Contents, second: Contents, widening: bool) -> Mapping[int, Cell]:
     if first.cells is second.cells:
         return first.cells
     cells, contested = {}, []
@@ -187,7 +188,9 @@ def _mixed_cells(first: Contents, second: Contents, combine: Combine) -> Mapping
     taken = 0
     for _, at, size in sorted(contested):  # pointers first: one must never be forgotten
         if not taken & (mask := (1 << size) - 1 << at):
-            if is_telling(value := combine(view(first, at, size), view(second, at, size)), 8 * size):
+            one, other_value = view(first, at, size), view(second, at, size)
+            value = widen(one, other_value, 8 * size) if widening else join(one, other_value)
+            if is_telling(value, 8 * size):
                 cells[at] = size, value
                 taken |= mask
     return cells
@@ -206,7 +209,7 @@ def concealed(contents: Contents, mask: int) -> Contents:
     return contents._replace(secret=contents.secret | mask, nonzero=contents.nonzero | mask, cells=cells)
 
 
-def merge_memory(first: Memory, second: Memory, combine: Combine = join) -> Memory:
+def merge_memory(first: Memory, second: Memory, widening: bool = False) -> Memory:
     if first is second:
         return first
-    return {base: either(first.get(base, UNTOUCHED), second.get(base, UNTOUCHED), combine) for base in first | second}
+    return {base: either(first.get(base, UNTOUCHED), second.get(base, UNTOUCHED), widening) for base in first | second}

@@ -46,7 +46,7 @@ MARGIN = 256
 _ANYWHERE = (pointer(UNKNOWN, -UNBOUNDED, UNBOUNDED),)
 _FEW = 32
 """A load or store of a word with no more places to go than this is followed to each, in case it moves a pointer."""
-_LONGEST_EXACT_COPY = 1024
+_LONGEST_EXACT_COPY = 768
 
 
 class Caller(Protocol):
@@ -66,8 +66,8 @@ class Write(NamedTuple):
 
 def targets(address: Value) -> tuple[Pointer, ...]:
     pointers = address.pointers
-    if pointers and pointers[0].base == NULL:
-        pointers = pointers[1:]
+    if len(pointers) > 1 or (pointers and pointers[0].base == NULL):
+        pointers = tuple(each for each in pointers if each.base != NULL)
     return pointers or _ANYWHERE
 
 
@@ -114,6 +114,8 @@ class Objects:
         if not older:
             return own
         asked = self._inherited(base, older)
+        if not asked:  # a field that some path leaves uninitialised is not read after that path
+            own = own._replace(replaced=own.replaced | own.covered)
         before = self.caller.detail(base, asked) if self.caller and asked else UNINITIALISED
         if asked and asked != older:
             before = overlay(UNINITIALISED, before)
@@ -137,15 +139,15 @@ class Objects:
         starts = range(place.low + bias, place.high + bias + 1, place.step or 1)
         return starts if place.low == place.high or (size == 8 <= place.step and len(starts) <= _FEW) else range(0)
 
-    def load(self, memory: Memory, address: Value, size: int) -> Value:
-        value = reduce(join, [self._load(memory, place, size) for place in targets(address)])
+    def load(self, memory: Memory, address: Value, size: int, in_detail: bool = True) -> Value:
+        value = reduce(join, [self._load(memory, place, size, in_detail) for place in targets(address)])
         return conceal(value) if address.secret else value
 
-    def _load(self, memory: Memory, place: Pointer, size: int) -> Value:
+    def _load(self, memory: Memory, place: Pointer, size: int, in_detail: bool) -> Value:
         if place.base == DATA and self.tables.is_constant(place, size):
             return self.tables.read(place, size)
         starts = self._starts(place, size)
-        if not starts:
+        if not starts or not (in_detail or memory.get(place.base, UNTOUCHED).replaced >> starts[0] & 1):
             return anything(8 * size, bool(self.secrecy(memory, place.base, self.extent(place, size))))
         contents = self.detail(memory, place.base, sum((1 << size) - 1 << at for at in starts))
         return reduce(join, [view(contents, at, size) for at in starts])
@@ -228,6 +230,6 @@ class Objects:
             return contents
         mask, by = self.extent(origin, size, end), to - origin.low - self.bias[origin.base]
         secret = shift(self.secrecy(memory, origin.base, mask), by)
-        near = mask & self.extent(origin, _LONGEST_EXACT_COPY) if size < LIMIT else 0
+        near = mask & self.extent(origin, size) if size <= _LONGEST_EXACT_COPY else 0
         known = shifted(restrict(self.detail(memory, origin.base, near), near), by)
         return overlay(Contents(-1, -1, secret, -1), known)

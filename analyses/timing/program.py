@@ -6,10 +6,11 @@ from functools import cached_property
 
 from analyses.timing.arithmetic import BINARY
 from analyses.timing.conditions import Comparison, Test, comparison
+from analyses.timing.demand import Demand
 from analyses.timing.flow import Flow
 from analyses.timing.objects import MARGIN
 from analyses.timing.values import THREAD, Value, address_of, constant, library_address
-from lifter.ir import Body, FlagRule, Kind, Op, Slot
+from lifter.ir import Body, FlagRule, Kind, Op, Slot, source_of
 from lifter.registers import ARGUMENTS, RSP, Location
 
 FOLLOWS_OPERAND = {Kind.ADD, Kind.SUB, Kind.AND, Kind.SHL, Kind.SHR, Kind.MUL, Kind.LOW, Kind.EXTEND}
@@ -29,8 +30,8 @@ def is_reload(op: Op) -> bool:
 
 
 class Program:
-    def __init__(self, body: Body) -> None:
-        self.body = body
+    def __init__(self, body: Body, demands: dict[Op, Demand]) -> None:
+        self.body, self.demands = body, demands
         self.flow = Flow(body)
         self.instructions = {instruction.address: instruction for instruction in body.function.instructions()}
         self.constants = {leaf: value for leaf in body.leaves if (value := _leaf_value(leaf))}
@@ -42,6 +43,7 @@ class Program:
         self.anchors = {place.anchor for place in body.frame.values()} - {body.stack_pointer}
         """Stack pointers that came from realigning or from `alloca`. Each starts an object of its own."""
         self.frame_bias = MARGIN - min(place.offset for place in body.frame.values())
+        self.call_targets = {source_of(op.args[0]) for op in self.flow.home if op.kind is Kind.CALL}
         self.steps = {node: [(op, self._rule(op)) for op in node.ops] for node in body.nodes}
         self._comparisons: dict[Test, Comparison | None] = {}
 
@@ -56,6 +58,19 @@ class Program:
         """For plain arithmetic, which is most of the code."""
         moves_stack = op in self.anchors or (op in self.body.frame and op.args[-1].kind is not Kind.CONST)
         return None if moves_stack else BINARY.get(op.kind)
+
+    def only_store(self, load: Op) -> Op | None:
+        """For a load from a slot: a store to it that comes first on every path, with no other after it."""
+        if load.kind is not Kind.LOAD or load.detail is None or is_reload(load):
+            return None
+        flow = self.flow
+        stores = [op for op in flow.home if op.kind is Kind.STORE and op.detail == load.detail]
+        for store in stores:
+            home = flow.home[store]
+            if store.bits == load.bits == 64 and home is not flow.home[load] and flow.dominates(home, flow.home[load]):
+                if not any(other is not store and flow.dominates(home, flow.home[other]) for other in stores):
+                    return store
+        return None
 
     def comparison(self, test: Test) -> Comparison | None:
         if test not in self._comparisons:

@@ -6,8 +6,10 @@ result is reused only for a call that the callee could not tell from the one ana
 the code is memory-safe; docs/timing.md spells that out. Code that it cannot follow, or a spent budget, is `unknown`.
 """
 
+import gc
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import batched
 
 from analyses.policy import Policy
@@ -24,6 +26,7 @@ _GROUPS = 4
 """Policy functions in one group share results. The number is fixed so that `jobs` cannot change a verdict."""
 _SMALLEST_GROUP = 8
 _RECURSION_LIMIT = 10_000
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
 
 
 def trace_secrets(library: Library, policy: Policy, jobs: int = 1, only: Collection[int] | None = None) -> Sensitivity:
@@ -35,13 +38,25 @@ def trace_secrets(library: Library, policy: Policy, jobs: int = 1, only: Collect
 
     def analyse(group: tuple[str, ...]) -> list[Run | None]:
         session = Session(library, contracts)
-        return [_run(session, policy, name) for name in group]
+        with _rare_collections():
+            return [_run(session, policy, name) for name in group]
 
     groups = list(batched(names, max(len(names) // _GROUPS + 1, _SMALLEST_GROUP)))
     runs = dict(zip(names, (run for group in parallel_map(analyse, groups, jobs) for run in group), strict=True))
     found = Collector(library, contracts, {name: run for name, run in runs.items() if run}).collect()
     found.unknown |= {addresses[name]: "the timing analysis spent its budget" for name, run in runs.items() if not run}
     return found
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Nearly all that the analysis keeps is alive, and searching it for cycles would take a third of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _run(session: Session, policy: Policy, name: str) -> Run | None:

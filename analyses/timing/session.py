@@ -6,20 +6,23 @@ from functools import partial
 from analyses.findings import LeakKind
 from analyses.timing.binding import Binding, Footprint, Summary
 from analyses.timing.contracts import Contracts
+from analyses.timing.demand import Demand, as_demanded, demands
 from analyses.timing.extents import inputs_of
 from analyses.timing.facts import Space
+from analyses.timing.flow import Flow
 from analyses.timing.interpreter import Interpreter
-from analyses.timing.libc import SUMMARIES, Site
-from analyses.timing.memory import Memory, merge_memory, restrict
+from analyses.timing.libc import SUMMARIES, Site, arguments_of
+from analyses.timing.memory import Contents, Memory, merge_memory, restrict, span
 from analyses.timing.objects import Objects
 from analyses.timing.program import Program
 from analyses.timing.tables import Tables
 from analyses.timing.trails import Step, Trails
-from analyses.timing.values import DATA, FRAME, NULL, Value, address_of, anything, conceal, join
+from analyses.timing.values import DATA, FRAME, NULL, UNKNOWN, Value, address_of, anything, conceal, join
+from analyses.timing.variants import Variants
 from analyses.timing.visits import Entered, Visit
 from analyses.timing.walk import Walk
 from lifter.calls import Callees, never_returns
-from lifter.ir import Op
+from lifter.ir import Kind, Op
 from lifter.library import Library
 from lifter.registers import ARGUMENTS, RAX, RDX, ZMM0, Location, width
 from lifter.solver import BudgetSpent
@@ -30,6 +33,8 @@ type Sizes = tuple[tuple[int, int], ...]
 
 BUDGET = 4_000_000
 """Operations that one policy function may evaluate."""
+_HEAVY = 1000
+"""Operations in a function and the largest of its callees."""
 _DEEPEST = 48
 _MOST_REENTRIES = 3
 
@@ -38,15 +43,49 @@ class Session:
     def __init__(self, library: Library, contracts: Contracts) -> None:
         self.library, self.contracts = library, contracts
         self.tables = Tables(library.image)
+        self.variants = Variants(library, self.program)
         self.left = BUDGET
         self._programs: dict[int, Program] = {}
         self._summaries: dict[Hashable, dict[Footprint, dict[Hashable, Summary]]] = {}
+        self._weights: dict[int, int] = {}
+        self._guesses: dict[int, dict[Location, Demand]] = {}
+        self._recursive: set[int] = set()
         self._active: list[int] = []
 
     def program(self, function: int) -> Program:
         if function not in self._programs:
-            self._programs[function] = Program(self.library.ssa(self.library.functions[function]))
+            body = self.library.ssa(self.library.functions[function])
+            calls = {call.address: callees for call, callees in self.library.calls(body.function)}
+            finished, self._guesses[function] = set(self._programs), {}
+            while True:  # in a recursion, what a function needs of its arguments rests on itself
+                needed = demands(body, partial(self._demand, calls), function not in self.library.entries)
+                program = Program(body, needed)
+                found = {at: needed[leaf] for at, leaf in program.registers.items()}
+                if function not in self._recursive or found == self._guesses[function]:
+                    break
+                self._guesses[function] = found
+                self._programs = {address: self._programs[address] for address in finished}
+            self._programs[function] = program
+            inner = (self._weights.get(callee, 0) for callees in calls.values() for callee in callees.functions)
+            self._weights[function] = len(program.flow.home) + max(inner, default=0)
+            del self._guesses[function]
         return self._programs[function]
+
+    def _demand(self, calls: dict[int, Callees], call: Op, location: Location) -> Demand:
+        """What the call's targets need of one register."""
+        callees = calls.get(call.address, Callees())
+        taken = [arguments_of(name) for name in callees.imports]
+        taken += [ARGUMENTS] * (callees.boundary and not callees.functions)
+        if any(location in registers for registers in taken) or len(self._guesses) > _DEEPEST:
+            return Demand.CONTROL
+        return max((self._needs(function, location) for function in callees.functions), default=Demand.NOTHING)
+
+    def _needs(self, function: int, location: Location) -> Demand:
+        if function in self._guesses:
+            self._recursive.add(function)
+            return self._guesses[function].get(location, Demand.NOTHING)
+        program = self.program(function)
+        return program.demands[program.registers[location]] if location in program.registers else Demand.NOTHING
 
     def _spend(self, steps: int) -> None:
         self.left -= steps
@@ -65,11 +104,14 @@ class Session:
     ) -> tuple[Summary, Binding]:
         program = self.program(function)
         tracks_control = self.contracts.tracks_control(function, tracks_control)
+        given = [
+            as_demanded(passed.get(at), leaf.bits, program.demands[leaf]) for at, leaf in program.registers.items()
+        ]
         shared: frozenset[int] = frozenset()
 
         def bind() -> tuple[Binding, tuple[Value, ...]]:
             binding = Binding(objects, memory, stack, program.frame_bias, shared)
-            return binding, tuple(binding.inward(passed.get(at) or anything(width(at))) for at in program.registers)
+            return binding, tuple(binding.inward(value) for value in given)
 
         while True:
             binding, arguments = bind()
@@ -94,7 +136,7 @@ class Session:
         for leaf in program.stack_arguments:
             walk.values[leaf] = objects.load({}, address_of(FRAME, leaf.detail.offset), 8)
         for pointer, size in ((program.argument(one), program.argument(other)) for one, other in sizes):
-            if pointer and size:
+            if pointer and size and len(program.flow.home) < _HEAVY:
                 walk.interpreter.sizes[walk.values[pointer].pointers[-1].base] = size
         self._active.append(program.body.function.address)
         try:
@@ -127,7 +169,9 @@ class Session:
                 outcomes.append((results, interpreter.memory))
         if unseen and callees.functions:  # it is taken to treat secrets as the library's own candidates do
             crosses = bool(interpreter.record.reads.get(call)) or any(
-                passed[at].secret for at in ARGUMENTS if at in passed
+                passed[at].secret
+                for at in ARGUMENTS
+                if at in passed and self._demand({call.address: callees}, call, at)
             )
             interpreter.record.foreign[call.address] = unseen[0], crosses
         if not outcomes:
@@ -146,7 +190,9 @@ class Session:
         places = [place for place in target.pointers if place.base != NULL]
         if callees.slot is None and places and all(place.base == DATA and not place.step for place in places):
             if all(place.low in self.library.functions for place in places):
-                return Callees(tuple(place.low for place in places))
+                return Callees(
+                    tuple(place.low for place in places), boundary=callees.boundary and bool(callees.functions)
+                )
         return callees
 
     def _call_function(
@@ -154,9 +200,12 @@ class Session:
     ) -> Results | None:
         record, flow = interpreter.record, interpreter.program.flow
         if self._active.count(function) >= _MOST_REENTRIES or len(self._active) >= _DEEPEST:
-            record.unknown = f"the timing analysis does not follow the recursion at {call.address:#x}"
-            return None
+            return _cut_recursion(
+                interpreter, call, [at for at in passed if self._needs(function, at)], self.variants.pinned
+            )
         stack = interpreter.values[call.args[1]]
+        if flow.home[call] in flow.in_loop and self._weights.get(function, 0) > _HEAVY:
+            passed = _without_counters(flow, call, passed)
         summary, binding = self.enter(
             function, interpreter.objects, dict(interpreter.memory), stack, passed, tracks_control
         )
@@ -175,6 +224,27 @@ def _call_import(interpreter: Interpreter, call: Op, name: str) -> Results | Non
     if name in SUMMARIES or not result.secret:
         return {RAX: result}
     return {at: anything(width(at), True) for at in (RAX, RDX, ZMM0, ZMM0 + 1)}
+
+
+def _without_counters(flow: Flow, call: Op, passed: Results) -> Results:
+    """Each range that a loop's counter goes through would cost another analysis of the callee."""
+    vague = dict(passed)
+    for at, arg in zip(call.detail.registers, call.args[1:], strict=False):
+        changes = any(op.kind is Kind.PHI and flow.home[op] in flow.heads for op in inputs_of(arg))
+        if changes and not passed[at].pointers and not passed[at].secret:
+            vague[at] = anything(arg.bits)
+    return vague
+
+
+def _cut_recursion(interpreter: Interpreter, call: Op, used: list[Location], pinned: set[int]) -> Results:
+    """With no secret in its reach the call leaks nothing and hands none back."""
+    site, objects = Site(interpreter, call, "itself", used), interpreter.objects
+    if site.is_given_secret() or any(objects.secrecy(interpreter.memory, base, -1) for base in (DATA, UNKNOWN)):
+        interpreter.record.unknown = f"the timing analysis does not follow the recursion at {call.address:#x}"
+    site.overwrite_arguments(False)
+    changed = ~sum(span(word + objects.bias[DATA], word + objects.bias[DATA] + 8) for word in pinned)
+    objects.write(interpreter.memory, DATA, Contents(written=changed, nonzero=changed), call)
+    return {}
 
 
 def _argument(walk: Walk, index: int) -> Value | None:

@@ -221,7 +221,7 @@ def _as_pointers(value: Value, lanes: set[int]) -> tuple[Pointer, ...]:
     return pointers
 
 
-def widen(old: Value, new: Value) -> Value:
+def widen(old: Value, new: Value, bits: int = 64) -> Value:
     """At least their join. Whatever grew is given up in a few large steps."""
     both = join(old, new)
     if both == old:
@@ -232,13 +232,17 @@ def widen(old: Value, new: Value) -> Value:
     secret, maybe, ones = both.secret | -(leaked & -leaked), both.maybe | loose, both.ones & ~loose
     if both.pointers and both.maybe <= WORD:
         return pointing(_widen_pointers(old, both), secret, maybe, ones)
-    bits = next(width for width in (32, 64, 128, 256, 512) if not both.maybe >> width)
+    bits = next(width for width in (32, 64, 128, 256, 512) if width >= bits and not both.maybe >> width)
     both = resize(both, bits)
     low, high = both.low, both.high
     if low < old.low:
         low = 0 if low >= 0 else -(1 << (bits - 1))
     if high > old.high:
-        high = next(limit for limit in _THRESHOLDS if limit >= high) if low >= 0 else (1 << (bits - 1)) - 1
+        high = (
+            next(limit for limit in _THRESHOLDS if limit >= max(high, 1 << bits - 3))
+            if low >= 0
+            else (1 << (bits - 1)) - 1
+        )
     return with_pointers(number(bits, low, high, secret, maybe, ones), _widen_pointers(old, join(old, new)))
 
 

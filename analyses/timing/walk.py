@@ -7,21 +7,22 @@ widened and then narrowed.
 
 from analyses.timing.blocks import Blocks, State
 from analyses.timing.conditions import meet
-from analyses.timing.facts import UNBOUNDED
+from analyses.timing.demand import Demand
 from analyses.timing.flow import Loop
 from analyses.timing.induction import Induction
 from analyses.timing.interpreter import Record
-from analyses.timing.values import PUBLIC, Value, is_telling, join, resize, widen
+from analyses.timing.registers import test_of
+from analyses.timing.values import PUBLIC, Value, join, resize
 from lifter.ir import Kind, Node, Op
 from lifter.solver import BudgetSpent
 
-_ROUNDS_BEFORE_WIDENING = 2
 _MOST_ROUNDS = 64
 _MOST_UNROLLED = 80
 _MOST_UNDECIDED = 20
 """Iterations of an unrolled loop that may or may not be the last."""
 _SHORT = 2000
 """Operations that a counted loop may run in all, and still be unrolled."""
+_SMALL = 1 << 24
 _LONGEST_TRIAL = 30_000
 
 
@@ -66,14 +67,11 @@ class Walk(Blocks):
             self._iterate(loop, counted, narrowed)
 
     def _is_worth_unrolling(self, loop: Loop) -> bool:
-        if not loop.is_natural or loop in self.endless:
+        counting, ops = self.interpreter.counting, [op for node in loop.nodes for op in node.ops]
+        if not loop.is_natural or loop in self.endless or _calls(loop):
             return False
-        counting = self.interpreter.counting
-        if loop not in counting.bounded:
-            return True
-        ops = [op for node in loop.nodes for op in node.ops]
         last = counting.last[loop]
-        return last < _MOST_UNDECIDED and last * len(ops) < _SHORT and all(op.kind is not Kind.CALL for op in ops)
+        return loop not in counting.bounded or (last < _MOST_UNDECIDED and last * len(ops) < _SHORT)
 
     def _unroll(self, loop: Loop, entry: State) -> bool:
         """Whether the loop came to an end. Its values, records and exits then cover all iterations."""
@@ -91,6 +89,8 @@ class Walk(Blocks):
             self._parts(loop.rest)
             self._add_iteration(loop, values, records)
             undecided += self._add_exits(loop, entry, exits)
+            if undecided and loop not in counting.bounded and not self._may_end_soon(loop):
+                return False
             state = self._arrive(loop.head, latches)
             if state is None:
                 break
@@ -105,6 +105,17 @@ class Walk(Blocks):
         self._leaving |= exits
         return True
 
+    def _may_end_soon(self, loop: Loop) -> bool:
+        """Whether some way out compares small numbers."""
+        for node in loop.nodes & self.records.keys():
+            leaves = node.ops and node.ops[-1].kind is Kind.BRANCH and not loop.nodes.issuperset(node.successors)
+            test = test_of(node.ops[-1].args[0]) if leaves else None
+            if test and (compared := self.program.comparison(test)):
+                operands = (self.interpreter.registers[op] for op in (compared.left, compared.right))
+                if all(_is_bounded(resize(value, compared.bits)) for value in operands):
+                    return True
+        return False
+
     def _add_iteration(self, loop: Loop, values: dict[Op, Value], records: dict[Node, Record]) -> None:
         for node in loop.nodes & self.records.keys():
             records.setdefault(node, Record()).include(self.records[node])
@@ -113,14 +124,18 @@ class Walk(Blocks):
                     values[op] = join(values.get(op, value), value)
 
     def _add_exits(self, loop: Loop, entry: State, exits: dict[Node, dict[Node | None, State]]) -> bool:
-        """Whether this iteration may be the last."""
-        taken = [(node, to) for node in loop.nodes for to in self._leaving.get(node, ()) if to not in loop.nodes]
-        for node, to in taken:
+        """Also keeps the edges to phis, for `_by_way_of`. Says whether this iteration may be the last."""
+        edges = [(node, to) for node in loop.nodes for to in self._leaving.get(node, ())]
+        taken = [(node, to) for node, to in edges if to not in loop.nodes]
+        meetings = [
+            (node, to) for node, to in edges if to and to in loop.nodes and to.phis and to not in self.flow.heads
+        ]
+        now = {op: self.values[op] for op in (*loop.head.phis, *self.flow.escaping(loop)) if op in self.values}
+        for node, to in taken + meetings:
             state = self._leaving[node][to]
-            now = {op: self.values[op] for op in self.flow.escaping(loop) if op in self.values}
-            state = state._replace(sharper=now | state.sharper, facts=entry.facts)
+            state = State({} if to in loop.nodes else state.memory, now | state.sharper, entry.facts, state.phis)
             earlier = exits.setdefault(node, {}).get(to)
-            exits[node][to] = self._merge(earlier, state, join) if earlier else state
+            exits[node][to] = self._merge(earlier, state) if earlier else state
         return any(to in self.flow.returning for _, to in taken)
 
     def _forget(self, loop: Loop) -> None:
@@ -146,7 +161,12 @@ class Walk(Blocks):
         return counted
 
     def _iterate(self, loop: Loop, counted: dict[Op, Value], narrowed: dict[Op, Value]) -> State | None:
-        state, divergences = None, -1
+        state, divergences, patience = None, -1, 0 if _calls(loop) else 1
+        widths = [
+            max((arg.bits for arg in phi.args if self.flow.home.get(arg) in loop.nodes), default=0)
+            for phi in loop.head.phis
+        ]
+        widths = [min(max(width, 32), 64) for width in widths]
         for round_ in range(_MOST_ROUNDS):
             arriving = self._arrive(loop.head, loop.head.predecessors)
             if arriving:
@@ -155,7 +175,7 @@ class Walk(Blocks):
                     phis=[narrowed.get(phi) or self._counted(phi, value, counted) for phi, value in pairs]
                 )
             if state and arriving:
-                arriving = self._merge(state, arriving, join if round_ <= _ROUNDS_BEFORE_WIDENING else widen)
+                arriving = self._merge(state, arriving, widths if round_ > patience else None)
             if round_ and (arriving or state) == state and divergences == len(self.divergences):
                 return state
             state, divergences = arriving or state, len(self.divergences)
@@ -174,13 +194,22 @@ class Walk(Blocks):
         """Phis that widening took further than the loop's own tests let them go."""
         narrowed = {}
         for phi, wide, tight in zip(loop.head.phis, reached.phis, arriving.phis, strict=True):
-            if wide != tight and _is_bounded(tight) and not _is_bounded(wide):
+            if (
+                self.program.demands[phi] is Demand.CONTROL
+                and wide != tight
+                and _is_bounded(tight)
+                and not _is_bounded(wide)
+            ):
                 bits = (wide.maybe | tight.maybe).bit_length()
                 narrowed[phi] = meet(resize(wide, bits), resize(tight, bits), bits) or wide
         return narrowed
 
 
+def _calls(loop: Loop) -> bool:
+    return any(op.kind is Kind.CALL for node in loop.nodes for op in node.ops)
+
+
 def _is_bounded(value: Value) -> bool:
     if value.pointers:
-        return all(each.low > -UNBOUNDED and each.high < UNBOUNDED for each in value.pointers)
-    return is_telling(value, 64) and max(-value.low, value.high) < 1 << 24
+        return all(each.high - each.low < _SMALL for each in value.pointers)
+    return max(-value.low, value.high) < _SMALL or value.low == value.high
