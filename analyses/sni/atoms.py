@@ -12,8 +12,9 @@ _CONSTANT = {Kind.CONST, Kind.ADDRESS, Kind.THREAD}
 _LEAVES = {Kind.ENTRY, Kind.PHI, Kind.LOAD, Kind.LOAD_RANGE, Kind.RESULT}
 _FROM_NOWHERE = ("rd", "sys", "int", "stmxcsr", "vstmxcsr", "fnst", "fst", "enclu")
 """Instructions, such as `rdrand`, whose results are not a function of their arguments."""
-_TALLEST = 32
-_VECTOR_HEIGHT = 8
+_TALLEST = 24
+_MIXING = {Kind.ROL: 12, Kind.SHUFFLE: 10, Kind.XOR: 6, Kind.OPAQUE: 6, Kind.MUL: 3, Kind.SHR: 2, Kind.SAR: 2}
+"""Heights above one, for what ciphers do a lot and the arithmetic of pointers and lengths does little."""
 _COMPARED_DEPTH = 3
 
 
@@ -115,7 +116,7 @@ def _unexplained(body: Body) -> set[Op]:
             elif kind in _LEAVES or not op.bits:
                 continue
             else:
-                height = max([heights.get(arg, 0) for arg in args], default=0) + (_VECTOR_HEIGHT if op.bits > 64 else 1)
+                height = max([heights.get(arg, 0) for arg in args], default=0) + _MIXING.get(kind, 1)
             if height > _TALLEST or (kind is Kind.OPAQUE and op.detail.mnemonic.startswith(_FROM_NOWHERE)):
                 found.add(op)
             else:

@@ -37,7 +37,8 @@ def disclosure(outline: Outline, effects: Mapping[int, Effect], knowledge: Knowl
     reached = [(edge.target, outline.steps[edge.target]) for edge in knowledge.on_edge]
     returned = [(index, step.returns) for index, step in reached if step.returns is not None]
     results = {at for _, values in returned for at in values}
-    results -= {at for index, values in returned for at in values if not knowledge.at_end[index] >> values[at] & 1}
+    for index, values in returned:
+        results -= {at for at, atom in values.items() if atom is None or not knowledge.at_end[index] >> atom & 1}
     returns = knowledge.ends and all(
         (step.leaving or step.returns is not None) and (step.call is None or effects[index].returns)
         for index, step in reached

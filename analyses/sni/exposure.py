@@ -73,7 +73,9 @@ class ExposureGraph(FlowGraph):
             links.append(Link(OWN_SOURCE, segment.call.address))
         return links
 
-    def _exposed_at_end(self, index: int, atom: Atom) -> list[Link]:
+    def _exposed_at_end(self, index: int, atom: Atom | None) -> list[Link]:
+        if atom is None:
+            return self._at_end(index, WRONG_PATH)
         return [] if self._segments[index].fenced else self._exposed(index, atom)
 
     def _exposed(self, index: int, atom: Atom) -> list[Link]:
@@ -109,8 +111,7 @@ class ExposureGraph(FlowGraph):
         links, call = super()._passed(index, causes), self._steps[index].call
         assert call is not None
         for given in members((causes & UNCONDITIONAL) >> FIRST_INPUT_BIT):
-            if given in call.arguments:
-                links += self._exposed_at_end(index, call.arguments[given][0][0])
+            links += self._exposed_at_end(index, call.arguments[given][0][0] if given in call.arguments else None)
         return links
 
 

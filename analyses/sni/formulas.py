@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 from analyses.sni.comparisons import Comparison
 from lifter.ir import Condition, Kind, Op
 
 _DEPTH = 8
+_MOST_STEPS = 500_000
 _BINARY: dict[Kind, Callable[[Any, Any], Any]] = {
     Kind.ADD: operator.add,
     Kind.SUB: operator.sub,
@@ -69,7 +71,18 @@ def can_hold(case: Case, outcome: Comparison, distance: int | None) -> bool:
     solver.add([translator.formula(compared, later=True) for compared in (*case.since, outcome)])
     if distance is not None:
         solver.add([translator.formula(outcome._replace(relation=Condition.NE), later=True, offset=distance)])
-    return bool(solver.satisfiable())
+    return not _is_refuted(solver.to_smt2())
+
+
+@cache
+def _is_refuted(script: str) -> bool:
+    """claripy can only give up after some time, which differs between machines. Its solver can count steps instead."""
+    import z3
+
+    solver = z3.SolverFor("QF_BV", ctx=z3.Context())
+    solver.set(rlimit=_MOST_STEPS)
+    solver.from_string(script)
+    return bool(solver.check() == z3.unsat)
 
 
 class _Translator:

@@ -33,7 +33,7 @@ class Call:
     callees: Callees | None
     """None for the unwinder."""
     arguments: dict[Input, Pieces]
-    """The first piece is the whole. Its bits are -1."""
+    """The first piece is the whole."""
     constants: dict[Input, int]
     results: dict[Location, Pieces] = field(default_factory=dict)
     restored: set[Location] = field(default_factory=set)
@@ -54,7 +54,8 @@ class Step:
     transmits: dict[Atom, list[tuple[LeakKind, int]]] = field(default_factory=dict)
     """Up to its first fence."""
     call: Call | None = None
-    returns: dict[Location, Atom] | None = None
+    returns: dict[Location, Atom | None] | None = None
+    """None for a value that is not followed."""
 
 
 @dataclass(slots=True)

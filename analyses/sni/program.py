@@ -26,6 +26,7 @@ from lifter.solver import settle
 class KnowingProgram(Program):
     outlines: dict[int, Outline]
     inference: "Inference"
+    secret_sites: set[int]
 
     def graph(self, address: int, summaries: Mapping[int, Summary]) -> FlowGraph:
         knowledge = self.inference.knowledge[address]
@@ -45,7 +46,8 @@ def add_knowledge(program: Program, leaks: Iterable[Leak], jobs: int, earlier: P
     made = parallel_map(lambda at: outline(library, library.ssa(library.functions[at]), secret_sites), missing, jobs)
     outlines |= zip(missing, made, strict=True)
     shared = {part.name: getattr(program, part.name) for part in fields(Program)}
-    return KnowingProgram(**shared, outlines=outlines, inference=Inference(program, outlines, paths))
+    inference = Inference(program, outlines, paths)
+    return KnowingProgram(**shared, outlines=outlines, inference=inference, secret_sites=secret_sites)
 
 
 class Inference:

@@ -21,7 +21,7 @@ from lifter.library import Library
 from lifter.ranges import Ranges
 
 _MEMORY = {Kind.LOAD, Kind.LOAD_RANGE, Kind.STORE, Kind.STORE_RANGE}
-_WHOLE, _LOW_HALF = -1, (1 << 32) - 1
+_WHOLE, _LOW_HALF = (1 << 64) - 1, (1 << 32) - 1
 _DEEPEST_INDEX = 6
 
 
@@ -116,7 +116,7 @@ class _Reducer:
 
     def _access(self, op: Op) -> None:
         atom = self._transmit(LeakKind.SPECTRE_ADDRESS, op, op.args[0])
-        if atom != PUBLIC and not self._may_be_empty(op) and not self._is_lookup(op.args[0]):
+        if atom != PUBLIC and not self._may_be_empty(op) and not (op.kind is Kind.LOAD and self._is_lookup(op.args[0])):
             self._reveal(op, atom)
 
     def _may_be_empty(self, access: Op) -> bool:
@@ -142,7 +142,9 @@ class _Reducer:
         self._transmit(LeakKind.SPECTRE_ADDRESS, op, op.args[0])
         clobbers = self.library.conventions[self.body.function.address].clobbers
         returned = zip(op.detail[1:], op.args[1:], strict=True)
-        self.steps[-1].returns = {at: self.table.of(value) for at, value in returned if clobbers >> at & 1}
+        self.steps[-1].returns = {
+            at: self.table.of(value) if _is_followed(at) else None for at, value in returned if clobbers >> at & 1
+        }
 
     def _call(self, op: Op) -> Call:
         if op.detail.unwinds:
@@ -155,7 +157,7 @@ class _Reducer:
         values: dict[Input, Op] = {
             at: value
             for at, value in zip(places, op.args[2:], strict=True)
-            if callees.functions or at in registers.ARGUMENTS or at >= stack_word(0)
+            if (_is_followed(at) if callees.functions else at in registers.ARGUMENTS or at >= stack_word(0))
         }
         arguments = {
             at: [(self.table.of(value, mask), mask) for mask in (_WHOLE, _LOW_HALF)] for at, value in values.items()
@@ -185,3 +187,8 @@ class _Reducer:
 
 def _goes_on(node: Node) -> bool:
     return bool(node.successors) or not node.ops or node.ops[-1].kind is not Kind.CALL
+
+
+def _is_followed(at: Input) -> bool:
+    """Vectors that cross a call hold a cipher's data, and are taken to be unknown."""
+    return not registers.VECTORS >> at & 1

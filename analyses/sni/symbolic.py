@@ -104,8 +104,9 @@ class _Asker:
         else:
             ways = [(Case({}, set(), _related(self._holding(node), outcome), []), arriving)]
         for case, after in ways:
-            # Unless something else speaks of its unknowns, a comparison can go either way.
-            if case.before or not case.unknowns(outcome):
+            # Unless something is known of its unknowns, a comparison can go either way.
+            left = case.unknowns(outcome)
+            if case.before or not left or len(left) < len(unknowns(outcome)):
                 yield _Question(edge, outcome, [case], after)
 
     def _about_distance(self, node: Node, edge: Edge, outcome: Comparison) -> Iterator[_Question]:

@@ -26,4 +26,5 @@ MODES = [
     DEFAULT,
     Mode("fence", "sct", "fence"),
     Mode("mask", "sct", "mask"),
+    Mode("sni", "sni", "auto"),
 ]
