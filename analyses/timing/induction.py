@@ -10,6 +10,7 @@ from analyses.timing import arithmetic
 from analyses.timing.conditions import Comparison, Test, meet, within
 from analyses.timing.flow import Loop
 from analyses.timing.linear import MOST_ITERATIONS, Form, Prover, Recurrence, linear_step, variable
+from analyses.timing.program import only_source
 from analyses.timing.registers import negated, test_of
 from analyses.timing.values import Value, constant, number, resize, sole_pointer
 from lifter.ir import Kind, Node, Op
@@ -56,6 +57,8 @@ class Induction:
         if op in self.starts:
             return variable(op)
         if op.kind is Kind.PHI:
+            if only := only_source(op, self.starts):
+                return self._expand(only, bits)
             first, *others = (self._expand(arg, bits) for arg in op.args)
             return first if all(other == first for other in others) else None
         if op.bits < bits:

@@ -1,7 +1,7 @@
 """What is true of a function in every calling context, worked out once."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
 
 from analyses.timing.arithmetic import BINARY
@@ -10,6 +10,7 @@ from analyses.timing.demand import Demand
 from analyses.timing.flow import Flow
 from analyses.timing.objects import MARGIN
 from analyses.timing.values import THREAD, Value, address_of, constant, library_address
+from lifter.graphs import postorder
 from lifter.ir import Body, FlagRule, Kind, Op, Slot, source_of
 from lifter.registers import ARGUMENTS, RSP, Location
 
@@ -27,6 +28,16 @@ def is_canary(op: Op) -> bool:
 def is_reload(op: Op) -> bool:
     """Of a spill that nothing can have overwritten, or of a register that a callee saved."""
     return len(op.args) == 2 and (op.kind is Kind.LOAD or op.kind is Kind.RESTORED)
+
+
+def only_source(phi: Op, opaque: Container[Op] = ()) -> Op | None:
+    """The one value that a web of phis and spills passes round, as when a loop saves and restores a register."""
+
+    def passed(op: Op) -> list[Op]:
+        return [source_of(arg) for arg in op.args] if op.kind is Kind.PHI and op not in opaque else []
+
+    sources = [op for op in postorder([phi], passed) if not passed(op)]
+    return sources[0] if len(sources) == 1 else None
 
 
 class Program:

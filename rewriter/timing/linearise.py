@@ -234,8 +234,6 @@ class Lineariser:
         before, after = self.occupancy.before[instruction.address], self.occupancy.after[instruction.address]
         text: Text = self.ghost.version(instruction, after, before | after | waiting)
         is_risky = not all(map(self.evidence.covers, self.subject.memory_ops.get(instruction.address, ())))
-        if is_risky:
-            self.subject.require_all_callers_known(f"the safety of the access at {instruction.origin:#x}")
         draft.add(text, self._origin(instruction), Risk(0, instruction.origin, self.address) if is_risky else None)
 
     def _origin(self, instruction: Instruction) -> int:
@@ -247,7 +245,6 @@ class Lineariser:
         first = self.subject.instructions[self.subject.first(node)]
         calls = [self.subject.instructions[op.address] for op in node.ops if op.kind is Kind.CALL]
         if not calls or self.subject.library.callees(calls[0]).imports != ("__stack_chk_fail",):
-            self.subject.require_all_callers_known(f"the abort at {first.origin:#x}")
             draft.risk = Risk(0, first.origin, self.address, aborts=True)
         draft.add([f"lea rsp, [rsp + {self.ghost.depth(first)}]"])
         draft.leave(node.label)

@@ -57,18 +57,18 @@ class LookupRepairs:
         is_simple = not others and not any(isinstance(source, Kept) for source, _ in table.start.terms)
         # A line scan would write to its table's neighbours, so stores always take the full one.
         if by_line and is_simple and lookup.is_aligned and not lookup.stores and size <= 8 and _worth_lines(table):
-            self.editor.replace(address, encoded(self._by_line(instruction, table, size)))
+            self.editor.replace(address, encoded(self._by_line(instruction, table, size, lookup.may_stray)))
             return line_scan.count_lines(table.last, size, _residue(table))
         self.editor.replace(address, encoded(self._in_full(instruction, lookup)))
         touched = sum(full_scan.chunks(each, min(size, 8)) or each.last // each.stride + 1 for each in lookup.tables)
         return touched * max(1, size // 8) * (lookup.loads + 2 * lookup.stores)
 
-    def _by_line(self, instruction: Instruction, table: Table, size: int) -> Text:
+    def _by_line(self, instruction: Instruction, table: Table, size: int, may_stray: bool) -> Text:
         found, residue = shape(instruction.code), _residue(table)
         before, after = self.occupancy.before[instruction.address], self.occupancy.after[instruction.address]
         count = line_scan.registers_needed(line_scan.count_lines(table.last, size, residue), size)
         # Once the address is formed, its registers and the destination are free, unless they are read as data too.
-        data = _read_as_data(instruction)
+        data = found.reads & ~FLAGS if may_stray else _read_as_data(instruction)
         live = after & ~found.kills | data
         is_direct = operands.on_register(instruction, 8, size) is not None
         scratch = Scratch(
@@ -82,6 +82,8 @@ class LookupRepairs:
         forming = [f"lea {name(address)}, {operands.memory_operand(instruction, scratch.depth)}"]
         forming += find_start(aligned, start, scratch.depth)
         scan = line_scan.line_scan(address, start, spare, table.last, size, residue)
+        if may_stray:
+            scan += [forming[0], *_stray_load(table, size, address, start, spare[0], spare[1])]
         direct = operands.on_register(instruction, spare[0], size) if is_direct else None
         use: Text = [direct] if direct else [operands.store("[rsp]", spare[0], size), operands.on_buffer(instruction)]
         return [*scratch.enter(), *forming, *scratch.keeping_flags(before, scan), *use, *scratch.leave()]
@@ -128,9 +130,29 @@ class LookupRepairs:
                 start = table.start._replace(offset=table.start.offset + at)
                 code += find_start(start, using.start, depth, using.spare, self._kept)
                 code += full_scan.full_scan(using, table, size, stores)
+            if lookup.may_stray:
+                code += _stray_load(lookup.tables[0], size, using.address, using.start, using.value, using.spare)
             code += [operands.store(place, using.value, size)] if buffered and not stores else []
             code += [f"add {address}, {size if at + size < lookup.size else -at}"] if lookup.size > size else []
         return code
+
+
+def _stray_load(
+    table: Table, size: int, address: Location, start: Location, value: Location, spare: Location
+) -> list[str]:
+    """Loads from the address itself if it is no element of the table, and otherwise from the table's start."""
+    shift = table.stride.bit_length() - 1
+    code = [
+        *find_start(table.start, start, 0),
+        f"mov {name(spare)}, {name(address)}",
+        f"sub {name(spare)}, {name(start)}",
+    ]
+    code += [
+        f"ror {name(spare)}, {shift}",
+        f"cmp {name(spare)}, {table.last >> shift}",
+        f"cmova {name(start)}, {name(address)}",
+    ]
+    return [*code, operands.load(spare, f"[{name(start)}]", size), f"cmova {name(value)}, {name(spare)}"]
 
 
 def _worth_lines(table: Table) -> bool:

@@ -13,9 +13,10 @@ from analyses.findings import Leak, LeakKind
 from analyses.policy import FunctionPolicy
 from analyses.timing.cache_state import Geometry
 from analyses.timing.facts import Attacker, Sensitivity
+from analyses.timing.repair.local import facts_for_any_caller
 from analyses.timing.repair.preloads import PreloadPlanner
-from analyses.timing.repair.safety import objection
-from analyses.timing.repair.site import Subject, outsiders
+from analyses.timing.repair.safety import Risk, objection
+from analyses.timing.repair.site import Subject, depends_on_caller, outsiders
 from lifter.graphs import postorder
 from lifter.library import Library
 from lifter.listing import FIRST_LABEL, Function
@@ -92,7 +93,7 @@ class TimingRepair:
         while done < _MOST_ROUNDS and (repairs := self._round(findings[0], self._open(findings), scan_all)):
             library = self.library.edited(each.function for each in repairs.values())
             after = self._analyse(library)
-            if self._are_safe(repairs, after[0], findings[0]):
+            if self._are_safe(library, repairs, after[0], findings[0]):
                 self._accept(library, repairs)
                 findings, done = after, done + 1
         return findings
@@ -120,22 +121,32 @@ class TimingRepair:
             if each.address in reasons:
                 self.reasons.setdefault(each.origin, reasons[each.address])
 
-    def _are_safe(self, repairs: dict[int, Repaired], found: Sensitivity, before: Sensitivity) -> bool:
-        safe = True
+    def _are_safe(
+        self, library: Library, repairs: dict[int, Repaired], found: Sensitivity, before: Sensitivity
+    ) -> bool:
         lost = next((reason for address, reason in found.unknown.items() if address not in before.unknown), None)
+        safe = True
         for address, repaired in repairs.items():
-            facts = found.functions.get(address)
-            for risk in repaired.risks:
-                is_followed = facts is not None and not lost and address not in found.unknown
-                reason = (
-                    objection(self.library.image, facts, risk)
-                    if facts and is_followed
-                    else f"running both sides is not proven safe: {lost or found.unknown.get(address)}"
-                )
-                if reason and risk.branch not in self._refused[address]:
-                    self._refuse(address, {risk.branch: reason})
-                safe &= not reason
+            reasons = self._objections(library, address, repaired.risks, found, lost or found.unknown.get(address))
+            self._refuse(address, reasons)
+            safe &= not reasons
         return safe
+
+    def _objections(
+        self, library: Library, address: int, risks: list[Risk], found: Sensitivity, lost: str | None
+    ) -> dict[int, str]:
+        """By branch."""
+        if lost or address not in found.functions:
+            return {risk.branch: f"running both sides is not proven safe: {lost}" for risk in risks}
+        outsider = self._outsiders.get(address)
+        general = facts_for_any_caller(library, address) if outsider and risks else None
+        reasons = {}
+        for risk in reversed(risks):
+            if reason := objection(library.image, found.functions[address], risk):
+                reasons[risk.branch] = reason
+            elif outsider and (general is None or objection(library.image, general, risk)):
+                reasons[risk.branch] = depends_on_caller(f"the safety of the code at {risk.origin:#x}", outsider)
+        return reasons
 
     def _accept(self, library: Library, repairs: dict[int, Repaired]) -> None:
         for address, repaired in repairs.items():

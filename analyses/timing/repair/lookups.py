@@ -2,17 +2,17 @@
 
 The start is worked out at run time from the values that the original added up, so it is right for every caller. The
 index's range is the analysis's, which covers every call under the policy. If other entry points reach the function, the
-range must follow from its own code.
+range must hold for any arguments, or else a load also tries the address itself when that lies outside the table.
 """
 
+from functools import cached_property
 from math import gcd
 from typing import NamedTuple
 
-from analyses.timing.facts import Access, Part, Space, Target
-from analyses.timing.repair.local import LocalValues
+from analyses.timing.facts import Access, FunctionFacts, Part, Space, Target
+from analyses.timing.repair.local import facts_for_any_caller
 from analyses.timing.repair.site import Subject, Unrepairable
-from analyses.timing.summands import operands_of, part_of, summands
-from analyses.timing.values import DATA, sole_pointer
+from analyses.timing.summands import operands_of, summands
 from lifter.graphs import postorder
 from lifter.ir import Kind, Node, Op, signed, source_of
 from lifter.registers import CF, RSP, Location
@@ -52,6 +52,8 @@ class Lookup(NamedTuple):
     stores: bool
     is_aligned: bool
     """No element straddles a cache line."""
+    may_stray: bool = False
+    """A caller outside the policy may send it elsewhere."""
 
 
 class _Sum(NamedTuple):
@@ -68,7 +70,11 @@ class _Sum(NamedTuple):
 
 class LookupPlanner:
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.local = subject, LocalValues(subject.library.image)
+        self.subject = subject
+
+    @cached_property
+    def _for_any_caller(self) -> FunctionFacts | None:
+        return facts_for_any_caller(self.subject.library, self.subject.function.address)
 
     def plan(self, address: int, accesses: tuple[Access, ...], at: int | None = None) -> Lookup:
         """The tables' starts are given as they can be found before the instruction `at`, by default the same one."""
@@ -76,17 +82,23 @@ class LookupPlanner:
         if not ops or len({op.args[0] for op in ops}) > 1 or ops[0].kind not in (Kind.LOAD, Kind.STORE):
             raise Unrepairable("a call, a string instruction or a push uses the secret address; only moves are scanned")
         access, pointer = accesses[0], ops[0].args[0]
-        tables = self._tables(pointer, access, at or address)
+        _require_in_bounds(access)
         aligned = all(_is_aligned(target, min(access.size, 8)) for target in access.targets)
         kinds = {op.kind for op in ops}
-        return Lookup(tables, access.size, Kind.LOAD in kinds, Kind.STORE in kinds, aligned)
+        lookup = Lookup((), access.size, Kind.LOAD in kinds, Kind.STORE in kinds, aligned)
+        whole = self._whole_target(access, at or address)
+        if self.subject.outsider:
+            general = self._for_any_caller.accesses.get(address, ()) if self._for_any_caller else ()
+            if not general or general[0].targets != access.targets:
+                if general and _same_indices(access, general[0]):
+                    whole = None
+                elif whole and whole.start.in_library and not lookup.stores and access.size <= 8:
+                    return lookup._replace(tables=(whole,), may_stray=True)
+                else:
+                    self.subject.require_all_callers_known("the range of the index")
+        return lookup._replace(tables=self._tables(pointer, access, whole, at or address))
 
-    def _tables(self, pointer: Op, access: Access, at: int) -> tuple[Table, ...]:
-        if self.subject.outsider and (fixed := self._own_data(pointer, access.size)):
-            whole: Table | None = fixed
-        else:
-            _require_in_bounds(access)
-            whole = None if self.subject.outsider else self._whole_target(access, at)
+    def _tables(self, pointer: Op, access: Access, whole: Table | None, at: int) -> tuple[Table, ...]:
         try:
             sums = self._split(pointer, at, dict(zip(summands(pointer), access.parts, strict=False)))
             tables = tuple(dict.fromkeys(self._table(each, at) for each in sums))
@@ -95,13 +107,6 @@ class LookupPlanner:
                 raise
             return (whole,)
         return (whole,) if whole and whole.last <= sum(table.last for table in tables) else tables
-
-    def _own_data(self, pointer: Op, size: int) -> Table | None:
-        place = sole_pointer(self.local.of(pointer))
-        segment = place and place.base == DATA and self.subject.library.image.segment_at(place.low)
-        if place and segment and place.high + size <= min(segment.address + segment.size, place.low + LARGEST_TABLE):
-            return Table(Start(place.low, True), place.high - place.low, place.step or size)
-        return None
 
     def _whole_target(self, access: Access, at: int) -> Table | None:
         """All that the access may reach, if that lies in the library's data or in this function's frame."""
@@ -126,16 +131,11 @@ class LookupPlanner:
             scaled = op.kind is Kind.SHL and op.address == user and op.args[1].kind is Kind.CONST
             return [_Sum(((op.args[0], 1 << op.args[1].detail, user) if scaled else (op, 1, user),))]
         if not part.is_pointer:
-            return [self._index(op, part)]
+            return [_Sum((), part.low, part.high, part.stride)]
         sums = [each for arg in operands for each in self._split(arg, op.address, parts)] if is_followed else []
         if not 0 < len(sums) <= _MOST_TABLES:
             raise Unrepairable("the pointer is already secret where it is loaded, passed in or carried round a loop")
         return sums
-
-    def _index(self, op: Op, part: Part) -> _Sum:
-        if self.subject.outsider and part_of(self.local.of(op))[:3] != part[:3]:
-            self.subject.require_all_callers_known("the range of the index")
-        return _Sum((), part.low, part.high, part.stride)
 
     def _table(self, total: _Sum, at: int) -> Table:
         if total.high - total.low >= LARGEST_TABLE:
@@ -176,6 +176,11 @@ class LookupPlanner:
         if between.keys() - set(passed):
             raise Unrepairable("a call lies between the choice of the pointer and its use")
         return Kept(user, location)
+
+
+def _same_indices(access: Access, general: Access) -> bool:
+    pairs = zip(access.parts, general.parts, strict=False)
+    return all(part[:3] == other[:3] for part, other in pairs if part.secret and not part.is_pointer)
 
 
 def _require_in_bounds(access: Access) -> None:

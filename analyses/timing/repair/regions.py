@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from analyses.timing.program import only_source
 from analyses.timing.repair.site import Subject, Unrepairable
 from lifter.decode import shape
 from lifter.graphs import postorder
@@ -136,6 +137,7 @@ class Forms:
 
     def __init__(self, subject: Subject, inside: Collection[Node]) -> None:
         self._home, self._inside = subject.flow.home, set(inside)
+        self._earlier = {phi for node in subject.body.nodes if node not in self._inside for phi in node.phis}
         self._known: dict[Op, int | None] = {}
         self._numbers: dict[Hashable, int] = {}
 
@@ -148,7 +150,7 @@ class Forms:
 
     def _form(self, op: Op, depth: int) -> int | None:
         inside = self._home.get(op) in self._inside
-        if op.kind is Kind.PHI and (only := _only_source(op)):
+        if op.kind is Kind.PHI and inside and (only := only_source(op, self._earlier)):
             return self.of(only, depth)
         if op.kind is Kind.PHI and inside:
             first, *others = (self.of(arg, depth) for arg in op.args)
@@ -157,13 +159,6 @@ class Forms:
         if None not in args:
             return self._numbers.setdefault((op.kind, op.bits, op.detail, *args), len(self._numbers))
         return None if inside else self._numbers.setdefault(op, len(self._numbers))
-
-
-def _only_source(phi: Op) -> Op | None:
-    """The one value that a web of phis and spills passes round, as when a loop saves and restores a register."""
-    web = postorder([phi], lambda op: [source_of(arg) for arg in op.args] if op.kind is Kind.PHI else [])
-    sources = [op for op in web if op.kind is not Kind.PHI]
-    return sources[0] if len(sources) == 1 else None
 
 
 def _reach(starts: Iterable[Node], stops: Collection[Join], onwards: Callable[[Node], list[Node]]) -> list[Node]:

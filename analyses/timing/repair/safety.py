@@ -8,10 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from analyses.timing.facts import FunctionFacts, Space
-from analyses.timing.repair.local import LocalValues
 from analyses.timing.repair.lookups import bounds_advice
 from analyses.timing.repair.regions import Forms, Regions
-from analyses.timing.values import DATA, sole_pointer
 from lifter.elf import Image
 from lifter.ir import Kind, Node, Op
 
@@ -28,9 +26,8 @@ class Risk(NamedTuple):
 
 class Evidence:
     def __init__(self, regions: Regions, branch: Node) -> None:
-        self._subject = subject = regions.subject
+        subject = regions.subject
         self._forms = Forms(subject, regions.controlled(branch))
-        self._local = LocalValues(subject.library.image)
         join = regions.join(branch)
         one, other = (self._made(self._surely_run(regions, side, join)) for side in branch.successors)
         # A call might have freed the memory since.
@@ -58,17 +55,9 @@ class Evidence:
         return made
 
     def covers(self, op: Op) -> bool:
-        pointer, image = op.args[0], self._subject.library.image
-        if (
-            op.detail
-            or _is_thread_local(pointer)
-            or (self._forms.of(pointer), op.bits, op.kind is Kind.STORE) in self._sure
-        ):
-            return True
-        place = sole_pointer(self._local.of(pointer))
-        if place is None or place.base != DATA:
-            return False
-        return _is_mapped(image, place.low, place.high + op.bits // 8, op.kind is Kind.STORE)
+        pointer = op.args[0]
+        is_sure = (self._forms.of(pointer), op.bits, op.kind is Kind.STORE) in self._sure
+        return bool(op.detail) or _is_thread_local(pointer) or is_sure
 
 
 def _is_thread_local(pointer: Op) -> bool:

@@ -55,7 +55,11 @@ class Subject:
 
     def require_all_callers_known(self, what: str) -> None:
         if self.outsider:
-            raise Unrepairable(f"{what} depends on the caller, and the policy does not list {self.outsider}")
+            raise Unrepairable(depends_on_caller(what, self.outsider))
+
+
+def depends_on_caller(what: str, outsider: str) -> str:
+    return f"{what} depends on the caller, and the policy does not list {outsider}"
 
 
 def outsiders(library: Library, listed: Collection[int]) -> dict[int, str]:
