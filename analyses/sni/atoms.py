@@ -25,6 +25,7 @@ class AtomTable:
         self.bits = [Bits(body.stack_pointer, 0)]
         """For each atom, what it stands for."""
         self.unexplained = _unexplained(body)
+        self._whole_phis = False
         self._found: dict[tuple[Op, int], Atom] = {}
         self._alike: dict[Hashable, Op] = {}
         self._by_value: dict[Op, list[tuple[Atom, int]]] = {}
@@ -44,9 +45,10 @@ class AtomTable:
 
     def finish(self) -> dict[Op, Atoms]:
         """Follows each phi to its arguments. Returns, for each leaf, the atoms that change with it."""
-        for op, mask in self.bits:  # which grows meanwhile
-            for arg in op.args if op.kind is Kind.PHI else ():
-                self.of(arg, mask)
+        # A loop that shifts a value would bring up new masks turn after turn, so only the first ones are kept apart.
+        self._follow_phis({mask for op, mask in self.bits if op.kind is Kind.PHI})
+        self._whole_phis = True
+        self._follow_phis(None)
         changing = [1 << atom for atom in range(len(self.bits))]
         by_leaf: dict[Op, Atoms] = {}
         for atom in range(len(self.bits) - 1, PUBLIC, -1):
@@ -58,8 +60,14 @@ class AtomTable:
         return by_leaf
 
     def of_value(self, op: Op) -> list[tuple[Atom, int]]:
-        """The atoms that a leaf has so far, each with its bits."""
-        return self._by_value.get(op, [])
+        """The leaves that are bits of this value, each with its mask."""
+        return [(atom, mask) for atom, mask in self._by_value.get(op, ()) if not self.equations.premises[atom]]
+
+    def _follow_phis(self, masks: set[int] | None) -> None:
+        for atom, (op, mask) in enumerate(self.bits):  # which grows meanwhile
+            if op.kind is Kind.PHI and not self.equations.premises[atom] and (masks is None or mask in masks):
+                for arg in op.args:
+                    self.of(arg, mask)
 
     def _is_public(self, op: Op) -> bool:
         if op.kind is Kind.LOAD and op.args[0].kind is Kind.ADDRESS:
@@ -85,6 +93,8 @@ class AtomTable:
         """Its premises get lower numbers than it does."""
         is_leaf = op.kind in _LEAVES or op in self.unexplained
         parts, backward = ([], Backward.NEVER) if is_leaf else equation(op, mask)
+        if op.kind is Kind.PHI and self._whole_phis and mask != ones(op.bits):
+            parts = [Bits(op)]
         given = [atom for part in parts if (atom := self.of(*part)) != PUBLIC]
         if not is_leaf and not given:
             self._found[op, mask] = PUBLIC

@@ -1,11 +1,11 @@
-"""Comparisons as claripy formulas. Only sums, bit operations and shifts by a constant are modelled, to a fixed depth."""
+"""Comparisons as claripy formulas. Sums, bit operations, choices and constant shifts are modelled, to a fixed depth."""
 
 import operator
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from analyses.sni.comparisons import Comparison
+from analyses.sni.comparisons import Comparison, comparison
 from lifter.ir import Condition, Kind, Op
 
 _DEPTH = 8
@@ -41,8 +41,11 @@ class Case(NamedTuple):
 
 
 def unknowns(compared: Comparison) -> set[Op]:
-    sides = (side for side in (compared.left, compared.right) if isinstance(side, Op))
-    return {leaf for side in sides for leaf in _unknowns(side, _DEPTH)}
+    return {leaf for side in _sides(compared) for leaf in _unknowns(side, _DEPTH)}
+
+
+def _sides(compared: Comparison) -> list[Op]:
+    return [side for side in (compared.left, compared.right) if isinstance(side, Op)]
 
 
 def _unknowns(op: Op, depth: int) -> set[Op]:
@@ -59,6 +62,8 @@ def _inputs(op: Op, depth: int) -> list[Op] | None:
         return None
     if kind is Kind.RESTORED or (kind is Kind.LOAD and len(args) == 2):
         return args[1:]
+    if kind is Kind.SELECT and (compared := comparison(args[0])):
+        return [*args[1:], *_sides(compared)]
     modelled = kind in _BINARY or kind in (Kind.LOW, Kind.EXTEND) or (kind in _SHIFTS and args[1].kind is Kind.CONST)
     return args if modelled else None
 
@@ -92,8 +97,8 @@ class _Translator:
         self.claripy, self.case = claripy, case
         self.variables: dict[tuple[Op, bool], Any] = {}
 
-    def formula(self, compared: Comparison, later: bool, offset: int = 0) -> Any:
-        left, right = (self._term(side, compared.bits, later, _DEPTH) for side in (compared.left, compared.right))
+    def formula(self, compared: Comparison, later: bool, offset: int = 0, depth: int = _DEPTH) -> Any:
+        left, right = (self._term(side, compared.bits, later, depth) for side in (compared.left, compared.right))
         return getattr(left, _RELATIONS[compared.relation.name])(right + self._term(offset, compared.bits, later, 0))
 
     def _term(self, op: Op | int, bits: int, later: bool, depth: int) -> Any:
@@ -115,5 +120,8 @@ class _Translator:
             return self.variables[key]
         if op.kind is Kind.EXTEND:
             return self._term(inputs[0], op.detail, later, depth - 1).sign_extend(op.bits - op.detail)
+        if op.kind is Kind.SELECT and (compared := comparison(op.args[0])):
+            choices = (self._term(arg, op.bits, later, depth - 1) for arg in op.args[1:])
+            return self.claripy.If(self.formula(compared, later, depth=depth - 1), *choices)
         terms = [self._term(arg, op.bits, later, depth - 1) for arg in inputs]
         return terms[0] if len(terms) == 1 else (_BINARY | _SHIFTS)[op.kind](*terms)

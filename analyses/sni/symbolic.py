@@ -8,8 +8,8 @@ a fence in a loop, and ask two small questions about a branch, once for each way
   of `for (i = 0; i < n; i++)` reveal `n`.
 
 Each value is seen at two times at most, before and after arriving in a block, which is the paper's partial loop
-expansion. Whatever is not simple arithmetic is left free, so every proof holds for the real code. The budget is a bound
-on the size of a question and on their number, never on time, so the answers are the same on every machine.
+expansion. Whatever is not simple arithmetic is left free, so every proof holds for the real code. The budget counts
+questions and the solver's steps, never time, so the answers are the same on every machine.
 """
 
 from collections.abc import Iterator
