@@ -16,13 +16,15 @@ from rewriter.edit import Editor
 
 def apply_masks(function: Function, masking: Masking, additions: Additions) -> Function:
     editor = Editor(function)
+    for point in masking.fences:
+        editor.insert(point, assemble("lfence"))
     for edge in masking.updates:
         block = function.blocks[edge.source]
         tested = condition_of(block.instructions[-1].code)
         assert tested is not None
         wrong = tested.negated if edge.target == block.successors[0] else tested
         editor.insert(edge, assemble(f"cmov{wrong.name.lower()} rsp, [rel {additions.constant(POISON)}]"))
-    for point, locations in masking.masks.items():
+    for before, locations in masking.masks.items():
         masks = (f"cmovs {registers.NAMES[location]}, rsp" for location in locations)
-        editor.insert(point, assemble("; ".join(("test rsp, rsp", *masks))))
+        editor.insert(before, assemble("; ".join(("test rsp, rsp", *masks))))
     return editor.finish()

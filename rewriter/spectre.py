@@ -26,6 +26,7 @@ def protect(program: Program, repair: str, additions: Additions, jobs: int) -> t
     plan = {address: Protection() for address in masking} | plan_fences(program)
     copies = {address: apply_fences(library.functions[address], plan[address]) for address in sorted(plan)}
     inner, outer = sum(len(part.fences) for part in plan.values()), sum(part.outer_fence for part in plan.values())
+    inner += sum(len(part.fences) for part in masking.values())
     masks = sum(len(locations) for part in masking.values() for locations in part.masks.values())
     updates = sum(len(part.updates) for part in masking.values())
     inserted = f"{outer:,} entry fences, {inner:,} other fences, {masks:,} masks and {updates:,} flag updates"

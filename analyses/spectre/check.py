@@ -11,7 +11,7 @@ from analyses.findings import Leak, LeakKind, Verdict
 from analyses.spectre.assumptions import SHARED
 from analyses.spectre.flow import OWN_SOURCE, Link
 from analyses.spectre.program import Program
-from analyses.spectre.reach import Site, counts, summarise, witnesses
+from analyses.spectre.reach import Site, counts, witnesses
 from analyses.spectre.summary import FROM_CALLER, OWN, Causes, Summary
 from lifter.decode import shape
 from lifter.registers import members
@@ -65,8 +65,7 @@ def summarise_all(program: Program, fences: Mapping[int, set[Site]]) -> tuple[di
 
     def visit(address: int) -> set[int]:
         graph = program.graph(address, summaries)
-        clobbers = program.library.conventions[address].clobbers
-        summary = summarise(graph, clobbers, program.untrusted[address], fences.get(address, ()))
+        summary = program.summarise(graph, fences.get(address, ()))
         if summary.requires & OWN:
             leaking.add(address)
         return program.callers[address] if record(summaries, address, summary) else set()

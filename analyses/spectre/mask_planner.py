@@ -16,7 +16,7 @@ from analyses.spectre.facts import WRONG_PATH
 from analyses.spectre.flow import FlowGraph, Link, summaries_at
 from analyses.spectre.mask_sites import Needs, place_masks
 from analyses.spectre.plan import Masking, OnEdge
-from analyses.spectre.planner import fence_sites
+from analyses.spectre.planner import fence_sites, point_of
 from analyses.spectre.program import Program
 from analyses.spectre.reach import Site, counts, witnesses
 from analyses.spectre.skeleton import Skeleton
@@ -47,7 +47,7 @@ class _Planner:
     def __init__(self, program: Program, everywhere: bool) -> None:
         self.program, self.everywhere = program, everywhere
         tracked = {address: _without_branches(skeleton) for address, skeleton in program.skeletons.items()}
-        self.unavoidable, seen = fence_sites(replace(program, skeletons=tracked))
+        self.unavoidable, seen, self.for_callers = fence_sites(replace(program, skeletons=tracked), spare_callers=True)
         self.blinding = {address for address, summary in seen.items() if summary.states.get(WRONG_PATH, 0) & OWN}
         """Functions that may return on an import's wrong path."""
         self.summaries, self.leaking = summarise_all(program, self.unavoidable)
@@ -67,9 +67,11 @@ class _Planner:
                     plan[address].updates.append(OnEdge(source, segments[index].label))
             if (reset := segments[index].new_stack) is not None:
                 self.needs.setdefault(address, Needs()).new_stacks.add(reset)
+        for address, sites in self.for_callers.items():
+            plan[address].fences = sorted(point_of(self.program.skeletons[address], site) for site in sites)
         for address, needs in self.needs.items():
             plan[address].masks = place_masks(self.program.library, self.program.library.functions[address], needs)
-        return {address: plan[address] for address in sorted(plan) if plan[address].updates or plan[address].masks}
+        return {address: plan[address] for address in sorted(plan) if plan[address] != Masking()}
 
     def _choose(self, address: int) -> Iterator[int]:
         skeleton, untrusted, given = (

@@ -5,41 +5,59 @@ often fenced already, unless that need arises only on paths that seldom run. An 
 fence.
 """
 
+from typing import NamedTuple
+
 from analyses.spectre.check import record
 from analyses.spectre.cut import cost, place_fences
-from analyses.spectre.flow import FlowGraph
+from analyses.spectre.facts import WRONG_PATH
+from analyses.spectre.flow import Demand, FlowGraph
 from analyses.spectre.plan import Before, OnEdge, Plan, Point, Protection
 from analyses.spectre.program import Program
-from analyses.spectre.reach import Site, summarise
+from analyses.spectre.reach import Site
 from analyses.spectre.skeleton import Skeleton
 from analyses.spectre.summary import FROM_CALLER, OWN, Summary
 from lifter.solver import settle
 
 _SELDOM = 0.2
+_NOT_ALWAYS = 0.8
 
 
 def plan_fences(program: Program) -> Plan:
-    fences, summaries = fence_sites(program)
+    fences, summaries, _ = fence_sites(program)
     plan = {}
     for address, skeleton in program.skeletons.items():
         outer = address in program.library.entries and summaries[address].requires != 0
         if fences[address] or outer:
-            plan[address] = Protection(sorted(_point(skeleton, site) for site in fences[address]), outer)
+            plan[address] = Protection(sorted(point_of(skeleton, site) for site in fences[address]), outer)
     return plan
 
 
-def fence_sites(program: Program) -> tuple[dict[int, set[Site]], dict[int, Summary]]:
-    summaries: dict[int, Summary] = {}
-    fences: dict[int, set[Site]] = {}
+class Sites(NamedTuple):
+    fences: dict[int, set[Site]]
+    summaries: dict[int, Summary]
+    for_callers: dict[int, set[Site]]
+    """Those of `fences` that no leak in the function itself needs."""
+
+
+def fence_sites(program: Program, spare_callers: bool = False) -> Sites:
+    """With `spare_callers`, a function that seldom starts a wrong path ends it too, lest its callers always must."""
+    found = Sites({}, {}, {})
 
     def visit(address: int) -> set[int]:
-        graph, untrusted = program.graph(address, summaries), program.untrusted[address]
-        fences[address] = choose_fences(graph, untrusted, fences.get(address, set()))
-        summary = summarise(graph, program.library.conventions[address].clobbers, untrusted, fences[address])
-        return program.callers[address] if record(summaries, address, summary) else set()
+        graph, untrusted = program.graph(address, found.summaries), program.untrusted[address]
+        fences = found.fences[address] = choose_fences(graph, untrusted, found.fences.get(address, set()))
+        if spare_callers and program.callers[address]:
+            graph.demands.append(Demand(0, graph.exit_links(WRONG_PATH), []))
+            more = place_fences(graph, OWN, untrusted, fences)
+            graph.demands.pop()
+            if more and sum(cost(graph.skeleton, site) for site in more) < _NOT_ALWAYS:
+                found.for_callers.setdefault(address, set()).update(more)
+                fences |= more
+        summary = program.summarise(graph, fences)
+        return program.callers[address] if record(found.summaries, address, summary) else set()
 
     settle(program.order, visit)
-    return fences, summaries
+    return found
 
 
 def choose_fences(graph: FlowGraph, untrusted: int, given: set[Site]) -> set[Site]:
@@ -51,7 +69,7 @@ def choose_fences(graph: FlowGraph, untrusted: int, given: set[Site]) -> set[Sit
     return fences
 
 
-def _point(skeleton: Skeleton, site: Site) -> Point:
+def point_of(skeleton: Skeleton, site: Site) -> Point:
     if isinstance(site, int):
         first = skeleton.segments[site].first
         assert first is not None

@@ -1,10 +1,11 @@
 """The functions in scope as skeletons, with what only their callers can tell about them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from analyses.spectre.facts import INPUTS, stack_word
 from analyses.spectre.flow import FlowGraph, doubt_about
+from analyses.spectre.reach import Site, summarise
 from analyses.spectre.reduce import reduce
 from analyses.spectre.skeleton import CallSite, Skeleton
 from analyses.spectre.summary import Summary
@@ -29,6 +30,11 @@ class Program:
 
     def graph(self, address: int, summaries: Mapping[int, Summary]) -> FlowGraph:
         return FlowGraph(self.skeletons[address], summaries)
+
+    def summarise(self, graph: FlowGraph, fences: Collection[Site]) -> Summary:
+        address = graph.skeleton.address
+        clobbers = self.library.conventions[address].clobbers
+        return summarise(graph, clobbers, self.untrusted[address], fences, called=bool(self.callers[address]))
 
 
 def reduce_program(

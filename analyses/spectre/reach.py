@@ -49,12 +49,12 @@ def witnesses(
     return steps
 
 
-def summarise(graph: FlowGraph, clobbers: Mask, untrusted: int, fences: Collection[Site] = ()) -> Summary:
-    results = graph.result_links()
-    states = {state: graph.exit_links(state) for state in ON_ENTRY}
-    writes = {
-        pointer: (extent, graph.exit_links(Written(pointer))) for pointer, extent in graph.written_extents().items()
-    }
+def summarise(graph: FlowGraph, clobbers: Mask, untrusted: int, fences: Collection[Site], called: bool) -> Summary:
+    """What it leaves behind matters only if it is `called` from the library."""
+    results = graph.result_links() if called else {}
+    states = {state: graph.exit_links(state) for state in ON_ENTRY if called}
+    extents = graph.written_extents() if called else {}
+    writes = {pointer: (extent, graph.exit_links(Written(pointer))) for pointer, extent in extents.items()}
     causes = _causes(graph, fences)
 
     def of(links: Iterable[Link]) -> Causes:
