@@ -125,7 +125,7 @@ def confirm(
     all: opt.All = False,
     debug_dir: opt.DebugDir = None,
 ) -> ExitStatus:
-    """Run findings under emulation, and show two inputs that tell secrets apart."""
+    """Run findings under emulation. Shows two inputs that tell secrets apart."""
     return _unless_errors(_review(api.confirm, locals()))
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import runtime
 from lifter.errors import BadInput, OtherKindOfFile
 from lifter.identify import ELF_MAGIC, is_linker_script, require_shared_object
 from stanch.files import read_file, require_size, shown
@@ -90,7 +91,7 @@ class Search:
                 return
             self._seen.add((status.st_dev, status.st_ino))
             data = read_file(path)
-            yield from _archive(name, data) if packed else [Candidate(name, data, path.resolve().parent, named)]
+            yield from _archive(name, data) if packed else [_candidate(name, data, path.resolve().parent, named)]
         except BadInput as error:
             yield from refusal(name, error, named)
 
@@ -116,8 +117,15 @@ def _archive(archive_name: str, archive: bytes) -> Iterator[Found]:
             yield from refusal(name, error, named=False)
             continue
         digest = hashlib.sha256(data).digest()
-        yield Repeated(name) if digest in seen else Candidate(name, data, None, False)
+        yield Repeated(name) if digest in seen else _candidate(name, data, None, named=False)
         seen.add(digest)
+
+
+def _candidate(name: str, data: bytes, folder: Path | None, named: bool) -> Candidate | Skipped:
+    """`harden --isolate` puts the runtime beside its output, and that folder should pass `check`."""
+    if not named and name.endswith(runtime.LIBRARY) and data == runtime.companions()[runtime.LIBRARY]:
+        return Skipped(name, "stanch's own isolation runtime")
+    return Candidate(name, data, folder, named)
 
 
 def _is_library(name: str, head: bytes) -> bool:

@@ -96,6 +96,14 @@ def test_a_broken_library_in_a_directory_fails_the_gate(tmp_path, content):
     assert (names(report), len(report.errors), report.exit_status) == (["libclean.so.1"], 1, 2)
 
 
+def test_only_the_real_runtime_is_skipped_beside_an_isolated_library(tmp_path):
+    stanch.harden(leaky(), tmp_path / "libleaky.so.1", isolate="read")
+    report = stanch.check(tmp_path, isolate="read")
+    assert (names(report), len(report.skipped), report.passed) == (["libleaky.so.1"], 1, True)
+    shutil.copy(leaky(), tmp_path / "libstanch.so")
+    assert not stanch.check(tmp_path, isolate="read").passed
+
+
 def test_a_glob_need_only_match_in_one_library():
     report = stanch.check([clean(), leaky()], function="noth*")
     assert (names(report), len(report.skipped), report.passed) == (["libclean.so.1"], 1, True)
