@@ -5,7 +5,7 @@ and Lam's partial transfer functions). If it turns out that two of them overlap,
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import permutations
 from typing import NamedTuple
@@ -179,14 +179,27 @@ class Binding:
             written[one] & touched[other] or (one, other) in summary.related for one, other in permutations(group, 2)
         )
 
-    def apply(self, summary: Summary, memory: Memory, call: Op, repeats: bool) -> None:
-        """Lays the callee's writes over `memory`. If the call `repeats`, so does each allocation in it."""
+    def apply(
+        self,
+        summary: Summary,
+        memory: Memory,
+        call: Op,
+        repeats: bool,
+        reach: Callable[[int, int], tuple[int, int]] | None = None,
+    ) -> None:
+        """Lays the callee's writes over `memory`. If the call `repeats`, so does each allocation in it.
+
+        `reach` gives the offsets between which an indexed write, from a place in an object, must stay.
+        """
         for base, (key, region, several) in summary.created.items():
             self.links[base], self.bias[base] = (self.objects.create((call.address, key), region), 0), MARGIN
             if several or repeats:
                 self.objects.several.add(self.links[base][0])
         for base, contents in summary.effects.items():
-            moved = restrict(shifted(contents, self._distance(base)), self.callers_bytes(base, contents.written))
+            mask, (theirs, start) = self.callers_bytes(base, contents.written), self.links[base]
+            if reach and base > FRAME and theirs not in self.shared and contents.written & ~contents.replaced:
+                mask &= span(*(offset + self.objects.bias[theirs] for offset in reach(theirs, start)))
+            moved = restrict(shifted(contents, self._distance(base)), mask)
             cells = {at: (size, self.outward(value)) for at, (size, value) in moved.cells.items()}
             self.objects.write(memory, self.links[base][0], moved._replace(cells=cells), call)
 

@@ -51,8 +51,6 @@ class Blocks:
         self.values = self.interpreter.values
         self.records: dict[Node, Record] = {}
         self.divergences: dict[Node, Divergence] = {}
-        self.guarded: dict[Node, set[Op]] = {}
-        """By secret branch: the values whose range rests on it."""
         self.endless: set[Loop] = set()
         """Loops that unrolling did not bring to an end."""
         self.steps = 0
@@ -182,8 +180,6 @@ class Blocks:
                 sharper |= {} if chooser.secret else self._by_way_of(node, sharper)
                 memory = state.memory if chooser.secret else self._sharpen_memory(node, state.memory, sharper)
                 self._send(node, successor, state._replace(memory=memory, facts=state.facts | {holds: None}), sharper)
-                if chooser.secret:
-                    self.guarded.setdefault(node, set()).update(sharper)
 
     def _by_way_of(self, node: Node, sharper: dict[Op, Value]) -> dict[Op, Value]:
         """A test that repeats an earlier one tells which way control came, and so which values the phis there took."""

@@ -10,7 +10,7 @@ from analyses.timing.linear import Form, Prover, is_room, variable
 from analyses.timing.objects import targets
 from analyses.timing.program import FOLLOWS_OPERAND, is_reload
 from analyses.timing.registers import Registers
-from analyses.timing.values import FRAME, UNKNOWN, Pointer, Value, resize, sole_pointer, unsigned
+from analyses.timing.values import FRAME, UNKNOWN, Pointer, Value, pointer, resize, sole_pointer, unsigned
 from lifter.graphs import postorder
 from lifter.ir import Kind, Op
 
@@ -54,6 +54,17 @@ def confine(prover: Prover, address: Op, length: Op, store: bool) -> tuple[Value
             low, end = (low, min(end, field_start)) if field_start > start else (low, end)
             low = max(low, field_end) if field_end <= start else low
     return within(value, place, low, end - least) or value, end
+
+
+def reach_of_callee(prover: Prover, call: Op, base: int, start: int) -> tuple[int, int]:
+    """The same rule for a call that is given a pointer into a buffer, at an index read from the same context."""
+    places = {arg: sole_pointer(prover.registers[arg]) for arg in call.args[2 : 1 + len(call.detail.registers)]}
+    indexed = [
+        arg for arg, place in places.items() if place and place.step and (place.base, place.low) == (base, start)
+    ]
+    fields = _index_fields(prover.registers, pointer(base, start, start), *indexed)
+    below = max((end for _, end in fields if end <= start), default=-UNBOUNDED)
+    return below, min((first for first, _ in fields if first > start), default=UNBOUNDED)
 
 
 def _index_fields(registers: Registers, place: Pointer, *ops: Op) -> list[tuple[int, int]]:

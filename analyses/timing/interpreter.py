@@ -200,7 +200,8 @@ class Interpreter:
             proven = self._fits(address, length)
         if value.secret:
             self.record.sinks.append((Sink(op.address, LeakKind.SECRET_ADDRESS), [address]))
-        terms = () if address in self.program.body.frame else summands(address)
+        if (terms := self.program.summands.get(address)) is None:
+            terms = self.program.summands[address] = [] if address in self.program.body.frame else summands(address)
         parts = tuple([part_of(self.values.get(each, PUBLIC)) for each in terms])
         self.record.touches.append((address, Touch(op.address, store, size, value, proven, parts)))
         return value, end

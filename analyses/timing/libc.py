@@ -163,6 +163,12 @@ class Site:
         self.overwrite_arguments(crosses)
         return SECRET if crosses else PUBLIC
 
+    def output(self) -> Value:
+        """It writes to no memory of ours. A secret that is printed is worth a line in the report."""
+        if self.is_given_secret():
+            self.interpreter.record.foreign[self.call.address] = self.name, True
+        return PUBLIC
+
     def overwrite_arguments(self, secret: bool) -> None:
         for value in self.values:
             if value.pointers:
@@ -170,8 +176,14 @@ class Site:
 
 
 def arguments_of(name: str) -> tuple[Location, ...]:
-    """The registers that an import may take. Every one with a summary is described by its first three."""
-    return () if never_returns(name) else ARGUMENTS[:3] if name in SUMMARIES and name != "syscall" else ARGUMENTS
+    """The registers that an import may take. Unless it is variadic, a summary needs only the first three."""
+    return (
+        ()
+        if never_returns(name)
+        else ARGUMENTS[:3]
+        if name in SUMMARIES and not name.endswith(("syscall", "printf", "printf_chk"))
+        else ARGUMENTS
+    )
 
 
 def _each(names: str, rule: Callable[..., Value], **how: object) -> dict[str, Callable[[Site], Value]]:
@@ -210,11 +222,13 @@ SUMMARIES = (
         arguments=0,
     )
     | _each(
-        """free _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm close raise sysconf getauxval getenv secure_getenv pthread_mutex_lock
+        """free _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm raise sysconf getauxval getenv secure_getenv pthread_mutex_lock
         pthread_mutex_trylock pthread_mutex_unlock pthread_mutex_init pthread_mutex_destroy pthread_rwlock_rdlock
         pthread_rwlock_wrlock pthread_rwlock_unlock pthread_getspecific""",
         Site.harmless,
         arguments=1,
     )
+    | _each("fwrite write puts fputs putchar fputc putc perror fflush open close", Site.output)
+    | _each("printf fprintf __printf_chk __fprintf_chk", Site.output)
     | _each("munmap mlock munlock mprotect madvise", Site.harmless, arguments=2)
 )

@@ -140,7 +140,7 @@ class Prover:
         elif width < bits:
             narrow = self.expand(op, width)
             if op.kind is Kind.EXTEND or not value.maybe >> width:
-                form = narrow if self.is_exact(narrow, op, width, op.kind is Kind.EXTEND) else None
+                form = narrow if self.is_exact(narrow, op, width, op.kind is Kind.EXTEND) or is_room(narrow) else None
         elif recurrence:
             form = self.expand(recurrence.start, bits).plus(variable(recurrence.loop, recurrence.step))
         else:

@@ -56,6 +56,8 @@ class Program:
         self.frame_bias = MARGIN - min(place.offset for place in body.frame.values())
         self.call_targets = {source_of(op.args[0]) for op in self.flow.home if op.kind is Kind.CALL}
         self.steps = {node: [(op, self._rule(op)) for op in node.ops] for node in body.nodes}
+        self.summands: dict[Op, list[Op]] = {}
+        """Of the addresses met so far."""
         self._comparisons: dict[Test, Comparison | None] = {}
 
     def argument(self, index: int) -> Op | None:

@@ -7,7 +7,7 @@ from analyses.findings import LeakKind
 from analyses.timing.binding import Binding, Footprint, Summary
 from analyses.timing.contracts import Contracts
 from analyses.timing.demand import Demand, as_demanded, demands
-from analyses.timing.extents import inputs_of
+from analyses.timing.extents import inputs_of, reach_of_callee
 from analyses.timing.facts import Space
 from analyses.timing.flow import Flow
 from analyses.timing.interpreter import Interpreter
@@ -17,7 +17,7 @@ from analyses.timing.objects import Objects
 from analyses.timing.program import Program
 from analyses.timing.tables import Tables
 from analyses.timing.trails import Step, Trails
-from analyses.timing.values import DATA, FRAME, NULL, UNKNOWN, Value, address_of, anything, conceal, join
+from analyses.timing.values import DATA, FRAME, NULL, THREAD, UNKNOWN, Value, address_of, anything, conceal, join
 from analyses.timing.variants import Variants
 from analyses.timing.visits import Entered, Visit
 from analyses.timing.walk import Walk
@@ -136,7 +136,7 @@ class Session:
         for leaf in program.stack_arguments:
             walk.values[leaf] = objects.load({}, address_of(FRAME, leaf.detail.offset), 8)
         for pointer, size in ((program.argument(one), program.argument(other)) for one, other in sizes):
-            if pointer and size and len(program.flow.home) < _HEAVY:
+            if pointer and size and walk.values[pointer].pointers and len(program.flow.home) < _HEAVY:
                 walk.interpreter.sizes[walk.values[pointer].pointers[-1].base] = size
         self._active.append(program.body.function.address)
         try:
@@ -195,10 +195,28 @@ class Session:
                 )
         return callees
 
+    def _starts_over(self, interpreter: Interpreter, call: Op) -> bool:
+        """A stub that sets a global function pointer and jumps through it seems to call itself, to no new effect."""
+        program, changed = interpreter.program, interpreter.memory
+        passed = zip(call.detail.registers[1:], call.args[2:], strict=False)
+        given = {at: interpreter.values[leaf] for at, leaf in program.registers.items() if program.demands[leaf]}
+        same = all(interpreter.values[arg] == given[at] for at, arg in passed if at in given)
+        quiet = all(
+            base == FRAME or (base in (DATA, THREAD, UNKNOWN) and not each.secret) for base, each in changed.items()
+        )
+        return (
+            bool(call.detail.tail)
+            and same
+            and quiet
+            and program.instructions[call.address].reference not in self.library.functions
+        )
+
     def _call_function(
         self, interpreter: Interpreter, call: Op, function: int, passed: Results, tracks_control: bool
     ) -> Results | None:
         record, flow = interpreter.record, interpreter.program.flow
+        if function == self._active[-1] and self._starts_over(interpreter, call):
+            return None
         if self._active.count(function) >= _MOST_REENTRIES or len(self._active) >= _DEEPEST:
             return _cut_recursion(
                 interpreter, call, [at for at in passed if self._needs(function, at)], self.variants.pinned
@@ -213,14 +231,20 @@ class Session:
         record.reads.setdefault(call, []).extend(binding.secret_inputs())
         if summary.results is None:
             return None
-        binding.apply(summary, interpreter.memory, call, flow.home[call] in flow.in_loop)
+        binding.apply(
+            summary,
+            interpreter.memory,
+            call,
+            flow.home[call] in flow.in_loop,
+            partial(reach_of_callee, interpreter.prover, call),
+        )
         return {at: binding.outward(value) for at, value in summary.results.items()}
 
 
 def _call_import(interpreter: Interpreter, call: Op, name: str) -> Results | None:
     if never_returns(name):
         return None
-    result = SUMMARIES.get(name, Site.foreign)(Site(interpreter, call, name))
+    result = SUMMARIES.get(name, Site.foreign)(Site(interpreter, call, name, arguments_of(name)))
     if name in SUMMARIES or not result.secret:
         return {RAX: result}
     return {at: anything(width(at), True) for at in (RAX, RDX, ZMM0, ZMM0 + 1)}
@@ -239,7 +263,7 @@ def _without_counters(flow: Flow, call: Op, passed: Results) -> Results:
 def _cut_recursion(interpreter: Interpreter, call: Op, used: list[Location], pinned: set[int]) -> Results:
     """With no secret in its reach the call leaks nothing and hands none back."""
     site, objects = Site(interpreter, call, "itself", used), interpreter.objects
-    if site.is_given_secret() or any(objects.secrecy(interpreter.memory, base, -1) for base in (DATA, UNKNOWN)):
+    if site.is_given_secret() or objects.secrecy(interpreter.memory, DATA, -1):
         interpreter.record.unknown = f"the timing analysis does not follow the recursion at {call.address:#x}"
     site.overwrite_arguments(False)
     changed = ~sum(span(word + objects.bias[DATA], word + objects.bias[DATA] + 8) for word in pinned)
@@ -276,14 +300,7 @@ def _visit(walk: Walk, binding: Binding) -> Visit:
         visit.reached.add(node.label)
         visit.foreign |= record.foreign
         visit.unknown = visit.unknown or record.unknown
-        guards = [
-            walk.guarded.get(branch, set()) for branch, each in walk.divergences.items() if node in each.controlled
-        ]
-        for address, touch in record.touches:
-            rests_on_secret = (
-                guards and address not in body.frame and any(each.intersection(inputs_of(address)) for each in guards)
-            )
-            visit.touches.append(touch._replace(proven=False) if rests_on_secret else touch)
+        visit.touches += [touch for _, touch in record.touches]
         for sink, ends in record.sinks:
             trails = trails or Trails(walk, binding)
             visit.sinks[sink] = trails.to(ends)

@@ -1,0 +1,43 @@
+"""Debian's libraries, with valgrind as the ground truth."""
+
+import pytest
+
+from tests.analyses.timing.analysed import verdict
+from tests.support import policies
+from tests.support.system import system_library
+from tests.support.valgrind import differing, executed, memcheck, traces
+
+
+@pytest.mark.parametrize(
+    ("soname", "functions"),
+    [("libnettle.so.8", policies.NETTLE_TABLES), ("libtomcrypt.so.1", policies.TOMCRYPT_TABLES)],
+    ids=["nettle", "tomcrypt"],
+)
+def test_every_leak_is_found_and_nine_in_ten_findings_are_real(soname, functions):
+    path = system_library(soname)
+    result = verdict(path, functions)
+    found = {leak.address for leak in result.leaks}
+    runs = traces(path, functions)
+    real = {address for each in runs.values() for address in differing(each)}
+    real |= {address for each in memcheck(path, functions).values() for address in each}
+    ran = found & {address for each in runs.values() for address in executed(each)}
+    print(f"{soname}: {len(real)} real, {len(real - found)} missed, {len(ran)} findings ran, {len(ran - real)} false")
+    assert not result.unknown
+    assert real and real <= found
+    assert len(ran & real) >= 0.9 * len(ran)
+
+
+@pytest.mark.parametrize(
+    ("soname", "functions"),
+    [("libnettle.so.8", policies.NETTLE_CONSTANT), ("libsodium.so.23", policies.SODIUM_CONSTANT)],
+    ids=["nettle", "sodium"],
+)
+def test_constant_time_code_is_clean(soname, functions):
+    result = verdict(system_library(soname), functions)
+    assert (result.leaks, result.unknown) == ([], {})
+
+
+def test_a_lookup_names_its_table():
+    functions = {name: table for name, table in policies.TOMCRYPT_TABLES.items() if name.startswith("cast5")}
+    tables = {leak.table for leak in verdict(system_library("libtomcrypt.so.1"), functions).leaks}
+    assert [end - start for start, end in tables] == [1024] * 8
