@@ -32,9 +32,13 @@ def add_modes(parser: argparse.ArgumentParser, default: Sequence[Mode]) -> None:
 
 
 def hardened(soname: str, mode: Mode, *options: str) -> Hardened:
+    return hardened_with(soname, *mode.harden_options, *options)
+
+
+def hardened_with(soname: str, *options: str) -> Hardened:
     """A system library, hardened again only when stanch's source has changed."""
     source = [file.read_bytes() for folder in PRODUCT for file in sorted((ROOT / folder).rglob("*.py"))]
-    return harden_once(CACHE / "hardened" / digest(source), soname, *mode.harden_options, *options)
+    return harden_once(CACHE / "hardened" / digest(source), soname, *options)
 
 
 def machine() -> str:

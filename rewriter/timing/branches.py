@@ -1,5 +1,6 @@
 """Rids one function of its secret branches, a region at a time."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -38,6 +39,21 @@ def regions_of(subject: Subject, branches: Collection[int]) -> Regions:
     return Regions(
         subject, [node for node in nodes if shape(subject.instructions[subject.last(node)].code).flow is Flow.BRANCH]
     )
+
+
+def with_tests_merged(subject: Subject, branches: Collection[int]) -> Function:
+    """Where each side has its own copy of a loop's test, the counter and so the test look secret. One copy may not."""
+    for _ in range(_MOST_PREPARATIONS):
+        regions = regions_of(subject, branches)
+        alike = Counter(frozenset(node.successors) for node in regions.secret)
+        if max(alike.values(), default=0) < 2:
+            break
+        occupancy = Occupancy(subject.library, subject.function)
+        merged = next(filter(None, (merge_tails(regions, occupancy, each, True) for each in regions.secret)), None)
+        if merged is None:
+            break
+        subject = subject.edited(merged)
+    return subject.function
 
 
 def linearise(

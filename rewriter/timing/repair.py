@@ -14,12 +14,13 @@ from analyses.policy import FunctionPolicy
 from analyses.timing.cache_state import Geometry
 from analyses.timing.facts import Attacker, Sensitivity
 from analyses.timing.repair.local import facts_for_any_caller
-from analyses.timing.repair.preloads import PreloadPlanner
+from analyses.timing.repair.preloads import Preload, PreloadPlanner
 from analyses.timing.repair.safety import Risk, objection
 from analyses.timing.repair.site import Subject, depends_on_caller, outsiders
 from lifter.graphs import postorder
 from lifter.library import Library
 from lifter.listing import FIRST_LABEL, Function
+from rewriter.timing.branches import with_tests_merged
 from rewriter.timing.function import FunctionRepair, Repaired
 from rewriter.timing.preload import add_preloads, offsets
 
@@ -61,9 +62,25 @@ class TimingRepair:
 
     def run(self, findings: Findings) -> None:
         preloads = self.attacker is Attacker.TOTAL_TIME
-        findings = self._rounds(findings, scan_all=not preloads)
+        findings = self._rounds(self._merge_tests(findings), scan_all=not preloads)
         if preloads:
             self._preload(findings)
+
+    def _merge_tests(self, findings: Findings) -> Findings:
+        repairs = {}
+        for address, leaks in self._open(findings).items():
+            branches = {leak.address for leak in leaks if leak.kind is LeakKind.SECRET_BRANCH}
+            function = self.library.functions[address]
+            if len(branches) > 2 and (merged := with_tests_merged(self._subject(address), branches)) is not function:
+                repairs[address] = Repaired(merged)
+        return self._analysed_with(repairs, findings)
+
+    def _analysed_with(self, repairs: dict[int, Repaired], findings: Findings) -> Findings:
+        """For edits that carry no risk."""
+        if not repairs:
+            return findings
+        self._accept(self.library.edited(each.function for each in repairs.values()), repairs)
+        return self._analyse(self.library)
 
     def _subject(self, address: int) -> Subject:
         return Subject(self.library, self.library.functions[address], self._outsiders.get(address))
@@ -158,34 +175,20 @@ class TimingRepair:
         self.library = library
 
     def _preload(self, findings: Findings) -> None:
-        lookups = {
-            (leak.function, leak.address): leak
-            for leaks in self._open(findings).values()
-            for leak in leaks
-            if leak.kind is LeakKind.SECRET_ADDRESS
-        }
-        preloads, unserved = PreloadPlanner(self.library, findings[0], self.geometry, cache(self._subject)).plan(
-            lookups
-        )
-        if unserved:
-            # Scans touch the cache too, so the plan is made again once they are in.
-            findings = self._rounds_on(findings, [lookups[site] for site in unserved])
-            lookups = {
-                (leak.function, leak.address): leak
-                for leaks in self._open(findings).values()
-                for leak in leaks
-                if leak.kind is LeakKind.SECRET_ADDRESS
-            }
-            preloads, _ = PreloadPlanner(self.library, findings[0], self.geometry, cache(self._subject)).plan(lookups)
+        preloads, unserved = self._plan_preloads(findings)
+        scans = self._round(findings[0], self._open((findings[0], unserved)), scan_all=True)
+        if scans:  # they touch the cache too
+            preloads, _ = self._plan_preloads(self._analysed_with(scans, findings))
         for address in sorted({each.site[0] for each in preloads}):
             own = [each for each in preloads if each.site[0] == address]
             self.functions[address] = add_preloads(self.library, self.library.functions[address], own)
             self.work[address].preloads += [len(offsets(each)) for each in own]
         self.library = self.library.edited(self.functions.values()) if preloads else self.library
 
-    def _rounds_on(self, findings: Findings, leaks: list[Leak]) -> Findings:
-        repairs = self._round(findings[0], self._open((findings[0], leaks)), scan_all=True)
-        if not repairs:
-            return findings
-        self._accept(self.library.edited(each.function for each in repairs.values()), repairs)
-        return self._analyse(self.library)
+    def _plan_preloads(self, findings: Findings) -> tuple[list[Preload], list[Leak]]:
+        """With the lookups that none can serve."""
+        leaks = (leak for each in self._open(findings).values() for leak in each)
+        lookups = {(leak.function, leak.address): leak for leak in leaks if leak.kind is LeakKind.SECRET_ADDRESS}
+        planner = PreloadPlanner(self.library, findings[0], self.geometry, cache(self._subject))
+        preloads, unserved = planner.plan(lookups)
+        return preloads, [lookups[site] for site in unserved]

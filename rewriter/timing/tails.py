@@ -19,8 +19,8 @@ from rewriter.scratch import Occupancy
 from rewriter.timing import operands
 
 
-def merge_tails(regions: Regions, occupancy: Occupancy, branch: Node) -> Function | None:
-    """None if there is nothing to merge."""
+def merge_tails(regions: Regions, occupancy: Occupancy, branch: Node, secret: bool = False) -> Function | None:
+    """None if there is nothing to merge. It takes blocks that end in a `secret` branch, or else those that do not."""
     inside = [node for node in regions.controlled(branch) if node in regions.flow.returning]
     merger = _Merger(
         regions,
@@ -29,14 +29,10 @@ def merge_tails(regions: Regions, occupancy: Occupancy, branch: Node) -> Functio
             regions.subject, [each for each in inside if each is not branch and regions.flow.dominates(branch, each)]
         ),
     )
-    for one, other in combinations(inside, 2):
-        if _targets(one) == _targets(other) and (merged := merger.merge(one, other)):
+    for one, other in combinations((node for node in inside if (node in regions.secret) == secret), 2):
+        if set(one.successors) == set(other.successors) and (merged := merger.merge(one, other)):
             return merged
     return None
-
-
-def _targets(node: Node) -> set[Node]:
-    return set(node.successors)
 
 
 class _Merger:
@@ -49,8 +45,6 @@ class _Merger:
         return [each for each in (code[:-1] if is_jump else code) if not is_nop(each.code)]
 
     def merge(self, one: Node, other: Node) -> Function | None:
-        if one in self.regions.secret or other in self.regions.secret:
-            return None
         editor, first, second = Editor(self.subject.function), self._code(one), self._code(other)
         tail: list[Instruction] = []
         while first and second and self._is_same(first[-1], second[-1], one.successors == other.successors):

@@ -143,10 +143,14 @@ def _followed(trace: Trace, _line_size: int) -> dict[int, list[int]]:
 
 def _watch(library: Path, runs: list[Run], setup: Iterable[str], options: list[str]) -> tuple[range, list[str]]:
     """Where the library was loaded, and the part of the log that belongs to each run."""
-    with tempfile.NamedTemporaryFile("r", errors="replace") as file:
-        common = ["-q", f"--log-file={file.name}", "--vex-guest-chase=no", "--vgdb=no", "--read-inline-info=no"]
+    with tempfile.TemporaryDirectory() as folder:
+        # A log for each process, or the driver's own steps would land in the trace of the call that it has forked.
+        common = ["-q", f"--log-file={folder}/%p", "--vex-guest-chase=no", "--vgdb=no", "--read-inline-info=no"]
         outcomes = execute(library, runs, setup=setup, under=["valgrind", *options, *common, "--run-libc-freeres=no"])
-        start, *logs = file.read().split("@begin\n")
+        files = sorted(Path(folder).iterdir(), key=lambda file: (file.stat().st_mtime_ns, int(file.name)))
+        texts = [file.read_text(errors="replace") for file in files]
+    start = next(text for text in texts if "@library" in text)
+    logs = [text.partition("@begin\n")[2] for text in texts if "@begin\n" in text]
     for one, outcome in zip(runs, outcomes, strict=True):
         assert not outcome.signal, f"{one.function} died of signal {outcome.signal}"
     base, size = (int(word, 16) for word in re.findall(r"@library (\w+) (\w+)", start)[0])

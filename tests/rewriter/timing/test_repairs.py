@@ -1,0 +1,123 @@
+"""Each shape of leak, compiled four ways: the CPU judges the results and valgrind the traces."""
+
+import re
+from functools import cache
+
+import pytest
+
+from tests.support import valgrind
+from tests.support.build import build_library
+from tests.support.cache import ROOT
+from tests.support.policies import SHAPES_BUILDS, SHAPES_KINDS, SHAPES_POLICY, build_shapes, read_policy
+from tests.support.process import run
+from tests.support.repairing import ATTACKERS, changed_results, leaking, repair
+
+SOURCE = ROOT / "samples/timing/repairs.c"
+NAMES = re.findall(r"(?m)^(?:CASE|DIVIDE)\((\w+)", SOURCE.read_text())
+ARGUMENTS = {"args": ["key", "out", "number"], "secret": ["*key"], "size": {"key": 64, "out": 256}}
+CASES = dict.fromkeys(NAMES, ARGUMENTS) | {"loop_with_a_stated_bound": ARGUMENTS | {"loop_bound": 15}}
+REASONS = {
+    "open_unbounded_load": "give a `size` for `out`",
+    "open_abort": "one side aborts",
+    "open_import": "calls getenv",
+    "open_square_root": "only integer division",
+}
+CLOSED = [name for name in NAMES if name not in REASONS]
+VOID_SHAPES = ["signs_from_bits", "pick_row", "field_difference", "choose", "assign_if", "ladder_swap", "toy_set_key"]
+RUNS = [(*build, "cache-line") for build in SHAPES_BUILDS] + [("gcc", "-O2", "total-time"), ("clang", "-O2", "address")]
+
+
+@cache
+def sample(compiler="gcc", level="-O2"):
+    return build_library(SOURCE, compiler=compiler, flags=[level, "-w", "-Wl,-z,now"]).path
+
+
+def only(*names, **changes):
+    return {name: CASES[name] | changes for name in names}
+
+
+@pytest.mark.parametrize(("compiler", "level", "attacker"), RUNS)
+def test_every_shape_is_repaired_or_explained(compiler, level, attacker, tmp_path):
+    repaired = repair(sample(compiler, level), CASES, tmp_path, attacker)
+    assert not repaired.hardening.unknown
+    assert {name: reason for name, reason in repaired.reasons.items() if REASONS.get(name, "?") not in reason} == {}
+    assert repaired.reasons.keys() == REASONS.keys()
+    assert repaired.changed(count=60) == []
+    assert leaking(repaired.path, CASES, attacker, CLOSED) == set()
+
+
+def test_the_shapes_leak_before_repair():
+    by_latency = {name for name in CLOSED if name.startswith("divide")}
+    assert leaking(sample(), CASES, "address", CLOSED, secrets=range(8)) >= set(CLOSED) - by_latency
+
+
+@pytest.mark.parametrize(("compiler", "level"), SHAPES_BUILDS)
+@pytest.mark.parametrize("attacker", ATTACKERS)
+def test_reported_shapes_are_repaired_together_with_spectre(compiler, level, attacker, tmp_path):
+    functions = read_policy(SHAPES_POLICY)
+    repaired = repair(build_shapes(compiler, level).path, functions, tmp_path, attacker, spectre="sct")
+    assert (repaired.reasons, repaired.hardening.left_open, repaired.hardening.unknown) == ({}, {}, {})
+    assert repaired.changed(VOID_SHAPES) == []
+    if level == "-O2":
+        assert leaking(repaired.path, functions, attacker, SHAPES_KINDS) == set()
+
+
+def new_code(repaired):
+    return run(["objdump", "-d", "-Mintel", "-j", ".stanch.text", repaired.path]).stdout
+
+
+def test_no_divide_instruction_is_left(tmp_path):
+    repaired = repair(sample(), only(*(name for name in NAMES if name.startswith("divi"))), tmp_path)
+    assert not re.search(r"\ti?div ", new_code(repaired))
+    assert re.search(r"\tmul ", new_code(repaired)), "a constant divisor becomes a multiplication"
+
+
+def test_stores_on_both_sides_are_merged(tmp_path):
+    repaired = repair(sample(), only("same_store_on_both_sides"), tmp_path)
+    assert len(re.findall(r"\[rsi\+0xc\]", new_code(repaired))) == 1
+
+
+def test_a_loop_without_a_bound_stays_open(tmp_path):
+    repaired = repair(sample(), {"loop_with_a_stated_bound": ARGUMENTS}, tmp_path)
+    assert "`loop_bound`" in repaired.reasons["loop_with_a_stated_bound"]
+
+
+def test_a_table_without_a_size_is_not_scanned(tmp_path):
+    repaired = repair(sample(), only("lookup_in_the_callers_table", size={"key": 64, "out": 200}), tmp_path)
+    assert "give a `size` for `out`" in repaired.reasons["lookup_in_the_callers_table"]
+
+
+def test_the_summary_gives_costs_and_the_limits(tmp_path):
+    repaired = repair(sample(), only("lookup_in_a_loop", "loop_with_a_stated_bound"), tmp_path, "total-time")
+    assert re.search(
+        r"lookup_in_a_loop: 1 preload makes 1[67] accesses; roughly 1\.\d times", repaired.hardening.notes[0]
+    )
+    assert "attacker who shares the cache" in repaired.hardening.warnings[0]
+    assert "`loop_bound` of 15" in repaired.hardening.warnings[1]
+
+
+def test_a_preload_is_hoisted_out_of_its_loop(tmp_path):
+    functions = only("lookup_in_a_loop")
+    repaired = repair(sample(), functions, tmp_path, "total-time")
+    before, after = (
+        valgrind.traces(each, functions, secrets=[2])["lookup_in_a_loop"][0] for each in (sample(), repaired.path)
+    )
+    assert 16 <= len(after.accesses) - len(before.accesses) <= 17
+
+
+SHARED_HELPER = """
+#include <stdint.h>
+static const uint32_t near[256] = {1, 2, 3, [77] = 9, [255] = 4}, far[600] = {5, [300] = 6, [511] = 7};
+static __attribute__((noipa)) uint32_t get(const uint32_t *table, uint32_t index) { return table[index] + index; }
+uint32_t listed(uint32_t secret) { return get(near, secret & 255) + 1; }
+uint32_t unlisted(uint32_t secret) { return get(far, secret & 511) + 1; }
+"""
+
+
+@pytest.mark.parametrize("attacker", ATTACKERS)
+def test_a_helper_still_serves_callers_outside_the_policy(attacker, tmp_path):
+    both = {name: {"args": ["secret"], "secret": ["secret"]} for name in ("listed", "unlisted")}
+    repaired = repair(build_library(SHARED_HELPER).path, {"listed": both["listed"]}, tmp_path, attacker)
+    assert (repaired.reasons, repaired.hardening.unknown) == ({}, {})
+    assert changed_results(repaired.original, repaired.path, both, (), 20) == []
+    assert leaking(repaired.path, both, attacker, ["listed"]) == set()
