@@ -88,6 +88,8 @@ class Opaque(NamedTuple):
     mnemonic: str
     lane: int = 0
     """If not 0, each `lane` bits of the result depend only on the same bits of the arguments."""
+    output: Location | None = None
+    """Tells one instruction's results apart, such as a quotient and a remainder."""
 
 
 class Slot(NamedTuple):
@@ -108,6 +110,8 @@ class Call(NamedTuple):
     """No instruction: the unwinder, entering a landing pad."""
     reaches_up: bool = False
     """As in `Convention`."""
+    private: Mask = 0
+    """General registers that the callee takes arguments in, though the ABI has none there."""
 
 
 class Convention(NamedTuple):

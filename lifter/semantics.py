@@ -134,7 +134,7 @@ def _opaque(found: Shape, name: str) -> Effects:
             location, bits = located
             kept = [read(location)] if bits >= 32 and not found.kills >> location & 1 else []
             operands.write_register(
-                effects, entry.register, opaque(name, _result_bits(decoded, located), *inputs, *kept)
+                effects, entry.register, opaque(name, _result_bits(decoded, located), *inputs, *kept, output=location)
             )
     for location in registers.members(found.writes & ~registers.FLAGS):
         effects.writes.setdefault(location, opaque(name, registers.width(location), *inputs, read(location)))

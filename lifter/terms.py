@@ -62,8 +62,8 @@ def apply(kind: Kind, bits: int, *args: Term, detail: Any = None) -> Term:
     return Term(kind, bits, args, detail)
 
 
-def opaque(mnemonic: str, bits: int, *args: Term, lane: int = 0) -> Term:
-    return Term(Kind.OPAQUE, bits, args, Opaque(mnemonic, lane))
+def opaque(mnemonic: str, bits: int, *args: Term, lane: int = 0, output: Location | None = None) -> Term:
+    return Term(Kind.OPAQUE, bits, args, Opaque(mnemonic, lane, output))
 
 
 def insert(old: Term, new: Term, lowest: int, bits: int) -> Term:
