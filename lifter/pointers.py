@@ -53,6 +53,7 @@ type Values = set[int | str | None]
 
 _FOREIGN: Pointer = frozenset({None})
 _DEEPEST = 8
+_MOST_VALUES = 256
 _EXACT_ROUNDS = 4
 _LOOKS_ONLY = {Kind.PHI, Kind.SELECT, Kind.FLAGS, Kind.RESTORED, Kind.RESULT, Kind.LOAD, Kind.LOAD_RANGE, Kind.ADD}
 
@@ -71,8 +72,9 @@ class PointerUses:
     """Addresses that go nowhere but into the target of a call."""
 
 
-def pointer_uses(body: Body, indirect_calls: set[int]) -> PointerUses:
-    return _Reader(body).read(indirect_calls)
+def pointer_uses(body: Body, indirect_calls: set[int], results: registers.Mask) -> PointerUses:
+    """`results` are the registers that it may return a pointer in."""
+    return _Reader(body).read(indirect_calls, results)
 
 
 class _Reader:
@@ -95,7 +97,7 @@ class _Reader:
             stack += new
         return derived
 
-    def read(self, indirect_calls: set[int]) -> PointerUses:
+    def read(self, indirect_calls: set[int], results: registers.Mask) -> PointerUses:
         uses = PointerUses()
         for op in self.body.ops():
             handed_out = op.args
@@ -104,10 +106,9 @@ class _Reader:
                     uses.calls[op.address] = self.pointer(op.args[0])
                 handed_out = list(self._arguments(op))
             elif op.kind is Kind.RETURN:
-                handed_out = [
-                    arg for location, arg in zip(op.detail, op.args, strict=True) if location == registers.RAX
-                ]
-                uses.returned.update(map(self.pointer, handed_out))
+                returned = dict(zip(op.detail, op.args, strict=True))
+                handed_out = [arg for location, arg in returned.items() if results >> location & 1]
+                uses.returned.update([self.pointer(returned[registers.RAX])] if registers.RAX in returned else ())
             elif op.kind is Kind.STORE and op.args[0] in self.ours:
                 uses.stores.append((self.pointer(op.args[0]), self.pointer(op.args[1]), op.bits // 8))
                 continue
@@ -137,7 +138,9 @@ class _Reader:
         table = target.args[0] if target.kind is Kind.LOAD else target
         table = table.args[0] if table.kind is Kind.ADD else table
         for location, arg in zip(call.detail.registers, call.args[1:], strict=False):
-            if location in registers.ARGUMENTS and (arg is not table or location == registers.RDI):
+            if call.detail.private >> location & 1 or (
+                location in registers.ARGUMENTS and (arg is not table or location == registers.RDI)
+            ):
                 yield arg
 
     def pointer(self, op: Op, depth: int = 0) -> Pointer:
@@ -176,8 +179,8 @@ def _swap(op: Op) -> tuple[int, int] | None:
 
 
 class PointsTo:
-    def __init__(self, image: Image, uses: dict[int, PointerUses]) -> None:
-        self.image, self.uses = image, uses
+    def __init__(self, image: Image, uses: dict[int, PointerUses], functions: Container[int]) -> None:
+        self.image, self.uses, self.functions = image, uses, functions
         targets = {relocation.target for relocation in image.relocations.values() if relocation.target is not None}
         edges = {edge for segment in image.segments for edge in (segment.address, segment.address + segment.size)}
         edges |= {symbol.address + symbol.size for symbol in image.objects if symbol.size}
@@ -192,6 +195,7 @@ class PointsTo:
         self.escaped: set[int] = set()
         self.changed = False
         self.rounds = 0
+        self._this_round: dict[Pointer, Values] = {}
         for symbol in image.objects:
             first, last = self._object(symbol.address), self._object(symbol.address + max(symbol.size, 1) - 1)
             self._escape(set(self.starts[first : last + 1]))
@@ -200,7 +204,10 @@ class PointsTo:
     def _round(self, _: "PointsTo") -> list["PointsTo"]:
         self.changed = False
         self.rounds += 1
+        self._this_round.clear()
         for use in self.uses.values():
+            for pointer in use.calls.values():
+                self.values(pointer)  # it may have to be widened
             for pointer in use.escapes:
                 self._escape(self.values(pointer))
             for address, value, size in use.stores:
@@ -250,6 +257,13 @@ class PointsTo:
         return values - data | {None} if data else values
 
     def values(self, pointer: Pointer) -> Values:
+        if pointer not in self._this_round:
+            self._this_round[pointer] = {None}  # what a resolver that leads back to itself finds
+            found = self._evaluate(pointer)
+            self._this_round[pointer] = self._widened(found, set()) if len(found) > _MOST_VALUES else found
+        return self._this_round[pointer]
+
+    def _evaluate(self, pointer: Pointer) -> Values:
         found: Values = set()
         for atom in pointer:
             if isinstance(atom, Loaded):
@@ -272,6 +286,17 @@ class PointsTo:
             else:
                 found.add(atom)
         return found
+
+    def may_reach_unseen_code(self, target: Pointer, by_hand: bool) -> bool:
+        """Whether a call's target is computed, or surely an address of ours, so that no caller supplied it.
+
+        Compiled code indexes tables that mix functions with strings, so only in code written `by_hand` does each count.
+        """
+        if any(isinstance(atom, Moved) for atom in target):
+            return True
+        values = self.values(target)
+        ours = {atom for atom in target if isinstance(atom, int)} if None in values and not by_hand else values
+        return any(isinstance(at, int) and self.image.is_code(at) and at not in self.functions for at in ours)
 
     def may_change(self, address: int, size: int) -> bool:
         """Whether anything may write to a variable once the library is loaded."""

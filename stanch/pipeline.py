@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from analyses.findings import Leak
+from analyses.integrity import may_verify_itself
 from analyses.sni import check as sni
 from analyses.sni.program import KnowingProgram, add_knowledge
 from analyses.spectre.check import check
@@ -94,6 +95,13 @@ def _check(data: bytes, options: Options, progress: Progress) -> _Run:
     return run
 
 
+def _warn_of_self_test(run: _Run) -> None:
+    if may_verify_itself(run.library.image):
+        run.warnings.append(
+            "the library seems to verify its own hash, as FIPS modules do; where that test runs, it fails once hardened"
+        )
+
+
 def _check_timing(run: _Run) -> None:
     if run.options.timing != "off":
         run.progress("tracing secrets")
@@ -156,4 +164,4 @@ def _isolate(run: _Run) -> None:
 
 
 _CHECKS = (_check_timing, _check_spectre, _check_isolation)
-_REPAIRS = (_repair_timing, _protect_from_spectre, _isolate)
+_REPAIRS = (_warn_of_self_test, _repair_timing, _protect_from_spectre, _isolate)

@@ -58,7 +58,7 @@ class _Planner:
         """By function, the segments that have masks."""
 
     def run(self) -> dict[int, Masking]:
-        settle(self.program.order[::-1], self._choose, self.leaking)
+        settle(self.program.order[::-1], self._choose, self.leaking | self.blinding)
         plan: dict[int, Masking] = defaultdict(Masking)
         for address, index, edges in self._tracked_segments():
             segments, blocks = self.program.skeletons[address].segments, self.program.library.functions[address].blocks
@@ -80,6 +80,8 @@ class _Planner:
             self.unavoidable[address],
         )
         graph, causes = FlowGraph(skeleton, self.summaries), OWN | self.inherited[address]
+        if address in self.blinding and self.program.callers[address]:
+            graph.result_links()  # callers could not mask what it returns
         needs, passed_on = Needs(), []
         work: dict[int, int] = defaultdict(int)
         holding = witnesses(graph, causes, untrusted, given)

@@ -16,10 +16,10 @@ from analyses.spectre.program import Program
 from analyses.spectre.reach import Site
 from analyses.spectre.skeleton import Skeleton
 from analyses.spectre.summary import FROM_CALLER, OWN, Summary
+from lifter.graphs import postorder
 from lifter.solver import settle
 
 _SELDOM = 0.2
-_NOT_ALWAYS = 0.8
 
 
 def plan_fences(program: Program) -> Plan:
@@ -50,7 +50,7 @@ def fence_sites(program: Program, spare_callers: bool = False) -> Sites:
             graph.demands.append(Demand(0, graph.exit_links(WRONG_PATH), []))
             more = place_fences(graph, OWN, untrusted, fences)
             graph.demands.pop()
-            if more and sum(cost(graph.skeleton, site) for site in more) < _NOT_ALWAYS:
+            if more and _often_avoided(graph.skeleton, more):
                 found.for_callers.setdefault(address, set()).update(more)
                 fences |= more
         summary = program.summarise(graph, fences)
@@ -58,6 +58,18 @@ def fence_sites(program: Program, spare_callers: bool = False) -> Sites:
 
     settle(program.order, visit)
     return found
+
+
+def _often_avoided(skeleton: Skeleton, sites: set[Site]) -> bool:
+    """Whether they run about once at most, and a way through the function that does some work passes none."""
+
+    def earlier(index: int) -> list[int]:
+        edges = () if index in sites else skeleton.segments[index].predecessors
+        return [before for before, _ in edges if (before, index) not in sites]
+
+    exits = (index for index, segment in enumerate(skeleton.segments) if segment.returns is not None)
+    working = (at for at in postorder(exits, earlier) if skeleton.segments[at].depth or skeleton.segments[at].call)
+    return sum(cost(skeleton, site) for site in sites) < 1.5 and 0 in postorder(working, earlier)
 
 
 def choose_fences(graph: FlowGraph, untrusted: int, given: set[Site]) -> set[Site]:

@@ -10,6 +10,8 @@ indirect targets and the operands of variable-latency instructions are sinks.
 from collections.abc import Iterator
 from itertools import pairwise
 
+from iced_x86 import Register
+
 from analyses.findings import LeakKind
 from analyses.frequency import frequencies
 from analyses.spectre.canary import is_canary, is_canary_check
@@ -31,9 +33,10 @@ from analyses.spectre.pointers import Pointers, input_of
 from analyses.spectre.regions import ANYWHERE, Base, Frame, Reach, Region, reach, written_through
 from analyses.spectre.skeleton import CallSite, Segment, Sink, Skeleton, Store
 from lifter.calls import ENDBR64
+from lifter.decode import shape
 from lifter.ir import START, Body, Kind, Node, Op, Slot, signed
 from lifter.library import Callees, Library
-from lifter.registers import CF, RSP
+from lifter.registers import CALLEE_SAVED, CF, RSP
 
 _NOTHING: Origins = {}
 _STABLE = (Kind.CONST, Kind.ADDRESS, Kind.THREAD)
@@ -65,6 +68,7 @@ class _Reducer:
         self.masked: set[Op] = set()
         self.spills: dict[StackSlot, tuple[Origins, dict[Store, int]]] = {}
         """Slots written in this segment, each with the wrong-path stores since."""
+        self.droppable = set(self._droppable_spills())
         self.sinks: dict[tuple[Fact, ...], Sink] = {}
 
     def run(self) -> Skeleton:
@@ -200,6 +204,19 @@ class _Reducer:
         else:
             self.blind = WRONG_PATH
 
+    def _by_rsp(self, access: Op) -> bool:
+        return shape(self.instructions[access.address].code).decoded.memory_base in (Register.RSP, Register.NONE)
+
+    def _droppable_spills(self) -> Iterator[Slot]:
+        """Once the flag is set, a store by rsp misses its slot, and a reload by rbp finds what lay there before."""
+        may_be_set = False
+        for op in self.body.ops():
+            if op.kind is Kind.STORE and op.detail and may_be_set and self._by_rsp(op):
+                value = op.args[1]
+                if not (value.kind is Kind.ENTRY and type(value.detail) is int and CALLEE_SAVED >> value.detail & 1):
+                    yield op.detail
+            may_be_set = may_be_set or op.kind is Kind.BRANCH or op.kind is Kind.CALL
+
     def _is_poisoned(self, address: Op) -> bool:
         """Whether, on a wrong path that the flag shows, it points at nothing."""
         return bool(self.masked) and self.masked.issuperset(_registers_of(address))
@@ -228,6 +245,8 @@ class _Reducer:
         address = op.args[0]
         if op.kind is Kind.LOAD and self._is_poisoned(address):
             return {self.blind: op.address}
+        if op.kind is Kind.LOAD and op.detail in self.droppable and not self._by_rsp(op):
+            return {WRONG_PATH: op.address}
         if op.kind is Kind.LOAD and len(op.args) == 2 and op not in self.body.exposed:
             origins = self._content(self._slot(op.detail, op.bits // 8))
         elif op.kind is Kind.LOAD and (fixed := _fixed_address(address)) is not None:
