@@ -25,6 +25,16 @@ def is_canary(op: Op) -> bool:
     return op.args[0].kind is Kind.ADD and parts == {(Kind.THREAD, None), (Kind.CONST, _CANARY)}
 
 
+def called_pointer(call: Op) -> tuple[Op, dict[int, int]]:
+    """A hardened call swaps a function's address for its copy's. Gives the pointer before that, and each copy's original."""
+    target, originals = source_of(call.args[0]), {}
+    while target.kind is Kind.SELECT and target.args[1].kind is Kind.ADDRESS:
+        compared = [operand for flags in target.args[0].args for operand in flags.args if operand.kind is Kind.ADDRESS]
+        originals |= {target.args[1].detail: operand.detail for operand in compared}
+        target = source_of(target.args[2])
+    return target, originals
+
+
 def is_reload(op: Op) -> bool:
     """Of a spill that nothing can have overwritten, or of a register that a callee saved."""
     return len(op.args) == 2 and (op.kind is Kind.LOAD or op.kind is Kind.RESTORED)
@@ -54,7 +64,7 @@ class Program:
         self.anchors = {place.anchor for place in body.frame.values()} - {body.stack_pointer}
         """Stack pointers that came from realigning or from `alloca`. Each starts an object of its own."""
         self.frame_bias = MARGIN - min(place.offset for place in body.frame.values())
-        self.call_targets = {source_of(op.args[0]) for op in self.flow.home if op.kind is Kind.CALL}
+        self.call_targets = {called_pointer(op)[0] for op in self.flow.home if op.kind is Kind.CALL}
         self.steps = {node: [(op, self._rule(op)) for op in node.ops] for node in body.nodes}
         self.summands: dict[Op, list[Op]] = {}
         """Of the addresses met so far."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from itertools import product
 from math import prod
 
-from analyses.timing.program import Program
+from analyses.timing.program import Program, called_pointer
 from lifter.decode import Flow, shape
 from lifter.graphs import postorder
 from lifter.ir import Kind, Op, source_of
@@ -69,9 +69,11 @@ class Variants:
                 if several
                 else []
             )
-            self._dispatches[function] = {
-                entry: several[op.address] for op in ops if (entry := _table_entry(source_of(op.args[0])))
-            }
+            self._dispatches[function] = {}
+            for op in ops:
+                target, originals = called_pointer(op)
+                if entry := _table_entry(target):
+                    self._dispatches[function][entry] = tuple(originals.get(each, each) for each in several[op.address])
         return self._callees[function]
 
     def _tables(self, pointer: int, used: dict[int, tuple[int, ...]]) -> list[Variant]:

@@ -50,6 +50,7 @@ int clean_up_to_the_room_left(const uint8_t *key, size_t n) {
     volatile struct context *p = &c;
     p->used = n;
     HIDE(p);
+#pragma GCC unroll 1
     for (size_t used = n & 63, i = 0; i < 64 - used; i++) p->buffer[used + i] = key[i];
     return table[p->used & 255];
 }
@@ -65,6 +66,7 @@ int uses_view(const struct view *view) { return look(view); }
 
 __attribute__((noinline)) int differs(const uint8_t *key) { return key[0] != key[1]; }
 int branches_on_result(const uint8_t *key) { return differs(key) ? table[0] : 0; }
+void branches_twice(const uint8_t *key, size_t n) { if (key[0]) table[0] = 1; if (key[1]) table[1] = 1; }
 int compares(const uint8_t *key, const uint8_t *other, size_t n) { return memcmp(key, other, n) == 0; }
 int calls_back(const uint8_t *key, int (*callback)(const uint8_t *)) { return table[callback(key) & 255]; }
 int recurses(const uint8_t *key, size_t n) { return n ? table[recurses(key + 1, n - 1) & 1] + *key : 0; }
