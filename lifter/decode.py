@@ -22,7 +22,7 @@ class Flow(Enum):
     INDIRECT_CALL = auto()
     RETURN = auto()
     STOP = auto()  # ud2, int3, hlt
-    UNSUPPORTED = auto()  # far transfers and transactions
+    UNSUPPORTED = auto()  # far transfers, software interrupts and transactions
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +157,7 @@ def _flow(decoded: iced.Instruction, name: str) -> Flow:
         Flow.INDIRECT_CALL: decoded.is_call_near_indirect,
         Flow.INDIRECT_JUMP: decoded.is_jmp_near_indirect,
         Flow.RETURN: name == "ret" and decoded.op_count == 0,
+        Flow.STOP: name != "int",  # a system call, which comes back
     }
     return flow if supported.get(flow, True) else Flow.UNSUPPORTED
 

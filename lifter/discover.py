@@ -150,7 +150,7 @@ class _Search:
                 address
                 for function in self.functions.values()
                 if self.taken[function.address] & candidates
-                for address in read_as_data(function, candidates)
+                for address in read_as_data(function, candidates, self.functions)
             }
             chosen = {address for address in sorted(candidates - labels - data) if looks_like_code(self.known, address)}
             self.rejected |= candidates - chosen

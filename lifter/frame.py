@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lifter import registers
 from lifter.anchors import find_places
-from lifter.ir import Body, Kind, Node, Op, Slot, source_of
+from lifter.ir import Body, Kind, Node, Op, Slot, signed, source_of
 from lifter.ranges import UNBOUNDED, Ranges, stack_extent
 from lifter.solver import solve
 
@@ -49,7 +49,7 @@ def _misuses(body: Body) -> Iterator[str]:
         for op in node.ops:
             if op.kind is Kind.RETURN:
                 place = body.frame.get(op.args[0])
-                if place and place.anchor is body.stack_pointer and place.offset:
+                if place and (place.offset if place.anchor is body.stack_pointer else place.anchor.kind is Kind.AND):
                     yield f"it returns at {op.address:#x} with the stack pointer moved"
             elif op.kind is Kind.STORE and op.detail == (body.stack_pointer, 0):
                 value = op.args[1]
@@ -64,6 +64,8 @@ class _SlotPass:
         anchors = {place.anchor for place in self.frame.values()}
         self.extents = {anchor: stack_extent(self.ranges, body, anchor) for anchor in anchors}
         self.floors: dict[Op, int] = {}
+        self.indexed: dict[Op, Slot] = {}
+        """Sums of a place and an index, each with where it points for an index of 0."""
         self.spills_places = False
         self.events = {node: list(self._scan(node)) for node in body.nodes}
         self._lower_floors()
@@ -91,15 +93,25 @@ class _SlotPass:
             elif kind is Kind.CALL:
                 yield op
                 for location, arg in zip(op.detail.registers[1:], args[2:], strict=False):
-                    if arg in frame and not registers.CALLEE_SAVED >> location & 1:
+                    if arg in frame and not (registers.CALLEE_SAVED & ~op.detail.private) >> location & 1:
                         self._expose(frame[arg])
             elif op not in frame and kind not in _NO_POINTER_USE:
                 if kind is Kind.STORE_RANGE:
                     yield op
+                elif kind is Kind.ADD or kind is Kind.SUB:
+                    self._follow_index(op)
                 for arg in args:
                     if arg in frame:
                         counts_down = kind is Kind.SUB and arg is args[0]
                         self._expose(frame[arg]._replace(offset=-UNBOUNDED) if counts_down else frame[arg])
+
+    def _follow_index(self, op: Op) -> None:
+        """The array in `[rbp+rax-48]` starts 48 bytes below the place that the index is added to."""
+        for base, other in (op.args, op.args[::-1]) if op.kind is Kind.ADD else (op.args,):
+            if place := self.frame.get(base) or self.indexed.get(base):
+                step = _constant_part(other) if op.kind is Kind.ADD else -_constant_part(other)
+                self.indexed[op] = place = place._replace(offset=place.offset + step)
+                self._expose(place)
 
     def _expose(self, place: Slot) -> None:
         self.floors[place.anchor] = min(place.offset, self.floors.get(place.anchor, UNBOUNDED))
@@ -228,6 +240,12 @@ class _SlotPass:
                 elif op.kind is Kind.CALL:
                     del op.args[1 + len(op.detail.registers) :]
                     op.detail = op.detail._replace(stack_words=())
+
+
+def _constant_part(op: Op) -> int:
+    if op.kind in (Kind.ADD, Kind.SUB) and op.bits == 64 and op.args[1].kind is Kind.CONST:
+        return signed(op.args[1].detail) * (1 if op.kind is Kind.ADD else -1)
+    return signed(op.detail) if op.kind is Kind.CONST else 0
 
 
 def _meet(node: Node, old: Slots, new: Slots) -> Slots:

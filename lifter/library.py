@@ -124,11 +124,16 @@ class Library:
     def _resolve_pointers(self, jobs: int) -> None:
         def read(function: Function) -> PointerUses:
             indirect = {call.address for call in call_instructions(function) if self._named.resolve(call) is None}
-            return pointer_uses(self.ssa(function), indirect)
+            return pointer_uses(self.ssa(function), indirect, self.conventions[function.address].results)
 
         involved = [function for function in self.functions.values() if self._handles_pointers(function)]
         uses = dict(zip((function.address for function in involved), parallel_map(read, involved, jobs), strict=True))
-        self._points_to = points_to = PointsTo(self.image, uses)
+        self._points_to = points_to = PointsTo(self.image, uses, self.functions)
+        for function in involved:
+            for address, target in uses[function.address].calls.items():
+                by_hand = self.unwind.covering(address) is None
+                if not function.unknown and points_to.may_reach_unseen_code(target, by_hand):
+                    function.unknown = f"the call at {address:#x} has targets that cannot be listed"
         pointers = [(address, pointer) for use in uses.values() for address, pointer in use.calls.items()]
         shared: dict[int, set[int | str | None]] = {}
         for address, pointer in pointers:
@@ -144,12 +149,13 @@ class Library:
                 self._by_resolver[place] = as_callees(points_to.contents(place), self.functions)._replace(slot=place)
 
     def _handles_pointers(self, function: Function) -> bool:
-        """Whether it names anything that could be, or hold, a pointer to a function."""
+        """Whether it names anything that could be, hold or be added up to a pointer to a function."""
+        calls_register = any(shape(call.code).decoded.op0_register for call in call_instructions(function))
         for instruction in function.instructions():
             target = instruction.reference
             if target is not None and shape(instruction.code).decoded.is_ip_rel_memory_operand:
                 segment = self.image.segment_at(target)
-                if (segment and segment.writable) or target in self.functions:
+                if (segment and segment.writable) or target in self.functions or calls_register:
                     return True
         return False
 

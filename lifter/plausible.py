@@ -4,30 +4,46 @@ Hand-written assembly keeps its tables between its functions, and some linkers p
 a table for a function would have the rewriter patch it, so the test is strict; compiled code always passes it.
 """
 
+from collections.abc import Mapping
+
 from iced_x86 import Mnemonic
 
 from lifter import registers
 from lifter.decode import MNEMONICS, Flow, shape
-from lifter.ir import Kind, Op, source_of
+from lifter.ir import Body, Kind, Op, source_of
 from lifter.listing import Function, Instruction
 from lifter.liveness import ABI, Liveness
 from lifter.recover import Knowledge, recover, sketch
 
 _NEVER_IN_A_LIBRARY = frozenset(
-    "int int1 iretd iretq xlatb sahf cmc cld std enter wait lodsb lodsd scasb scasd cmpsd loope loopne sldt str".split()  # noqa: SIM905
+    "int int1 iretd iretq xlatb sahf cmc std enter wait lodsb lodsd scasb scasd cmpsd loope loopne sldt str".split()  # noqa: SIM905
 )
 _ACCESSES = (Kind.LOAD, Kind.STORE, Kind.LOAD_RANGE)
 
 
-def read_as_data(function: Function, candidates: set[int]) -> set[int]:
-    """Those of `candidates` that the function reads memory at, or from."""
-    stack = [op.args[0] for op in sketch(function).ops() if op.kind in _ACCESSES]
+def read_as_data(function: Function, candidates: set[int], functions: Mapping[int, Function]) -> set[int]:
+    """Those of `candidates` that the function, or one that it passes them to, reads memory at or from."""
+    body = sketch(function)
+    found = {op.detail for op in _pointers(body) if op.kind is Kind.ADDRESS} & candidates
+    for call in body.ops():
+        if call.kind is Kind.CALL and call.args[0].kind is Kind.ADDRESS and call.args[0].detail in functions:
+            values = zip(call.detail.registers, map(source_of, call.args[1:]), strict=False)
+            passed = {at: op.detail for at, op in values if op.kind is Kind.ADDRESS and op.detail in candidates}
+            if not found.issuperset(passed.values()):
+                used = _pointers(sketch(functions[call.args[0].detail]))
+                found |= {passed[op.detail] for op in used if op.kind is Kind.ENTRY and op.detail in passed}
+    return found
+
+
+def _pointers(body: Body) -> set[Op]:
+    """The values that its addresses are added up from."""
+    stack = [op.args[0] for op in body.ops() if op.kind in _ACCESSES]
     seen: set[Op] = set()
     while stack:
         if (op := source_of(stack.pop())) not in seen:
             seen.add(op)
             stack += op.args if op.kind in (Kind.ADD, Kind.SUB, Kind.PHI, Kind.SELECT) else ()
-    return {op.detail for op in seen if op.kind is Kind.ADDRESS} & candidates
+    return seen
 
 
 def looks_like_code(known: Knowledge, address: int) -> bool:

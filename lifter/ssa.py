@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from iced_x86 import Mnemonic, Register
+from iced_x86 import Mnemonic, OpKind, Register
 
 from lifter import graphs, registers
 from lifter.decode import Flow, Shape, shape
@@ -161,7 +161,8 @@ class _Builder:
             stack = Op(Kind.SUB, 64, [stack, self._leaf(Kind.CONST, 8)], None, address)
             ops.append(stack)
         passed = tuple(members(convention.reads & _NOT_RSP))
-        detail = how._replace(registers=(RSP, *passed), reaches_up=convention.reaches_up)
+        private = convention.reads & registers.GENERAL & ~registers.ABI_READS & ~convention.restores
+        detail = how._replace(registers=(RSP, *passed), reaches_up=convention.reaches_up, private=private)
         call = Op(Kind.CALL, 0, [target, stack, *(values[location] for location in passed)], detail, address)
         ops.append(call)
         for location in members(after & (convention.clobbers | convention.restores)):
@@ -179,4 +180,6 @@ def _moves_stack(found: Shape) -> bool:
         return bool(decoded.memory_base == Register.RSP)
     if decoded.mnemonic == Mnemonic.POP:
         return bool(decoded.op0_register != Register.RSP)
-    return bool(decoded.stack_pointer_increment) or decoded.mnemonic in (Mnemonic.ADD, Mnemonic.SUB, Mnemonic.AND)
+    if decoded.mnemonic == Mnemonic.AND:
+        return bool(decoded.op1_kind in (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64))
+    return bool(decoded.stack_pointer_increment) or decoded.mnemonic in (Mnemonic.ADD, Mnemonic.SUB)

@@ -64,8 +64,14 @@ class TableReader:
         targets = tuple(self._entries(body, jump.address, address, relative, length))
         if not targets or not self.image.is_read_only(address, len(targets) * (4 if relative else 8)):
             return None
+        if len(targets) < (length or 0) or (not length and self._may_be_junk(jump.address, targets)):
+            return None  # to cut it short would hide the cases that follow
         bases = tuple(i.address for i in body.function.instructions() if i.reference == address)
         return JumpTable(jump.address, address, targets, relative, bases)
+
+    def _may_be_junk(self, jump: int, targets: tuple[int, ...]) -> bool:
+        """With no unwind entry, nothing tells a distant case from the data that follows the table."""
+        return not self.unwind.covering(jump) and any(abs(target - jump) > _LONGEST for target in targets)
 
     def _entries(self, body: Body, jump: int, table: int, relative: bool, length: int | None) -> Iterator[int]:
         own = self.unwind.covering(jump)
@@ -81,7 +87,7 @@ class TableReader:
             elif length:
                 yield target
             elif home is None:
-                if own or abs(target - jump) > _LONGEST:
+                if own:
                     return
                 yield target
             elif target in self._instruction_starts(target) and (

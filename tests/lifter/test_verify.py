@@ -1,0 +1,68 @@
+"""The verifier and the printer. Every other test's lift is verified too."""
+
+import pytest
+
+from lifter.elf import load_image
+from lifter.ir import Kind
+from lifter.library import lift
+from lifter.printer import format_body
+from lifter.verify import violations
+from tests.lifter.snippets import Snippets
+from tests.support.system import system_library
+
+CODE = Snippets()
+CODE.add("total", "xor eax, eax; @loop: add eax, [rdi+rsi*4]; dec rsi; jnz @loop; ret")
+CODE.add("broken", "push rdi; call total; pop rax; .byte 6")
+
+
+def test_all_of_libsodium_is_lifted_and_well_formed():
+    library = lift(load_image(system_library("libsodium.so.23").read_bytes()))
+    assert len(library.functions) > len({symbol.address for symbol in library.image.exports})
+    for function in library.functions.values():
+        body = library.ssa(function)
+        assert (function.unknown, body.unknown, violations(body)) == (None, None, [])
+
+
+def first(body, kind):
+    return next(op for op in body.ops() if op.kind is kind)
+
+
+DAMAGE = {
+    "does not dominate": lambda body: body.nodes[2].ops.insert(0, body.nodes[2].ops.pop(1)),
+    "one argument for each predecessor": lambda body: first(body, Kind.PHI).args.pop(),
+    "its predecessor does not have": lambda body: first(body, Kind.PHI).args.reverse(),
+    "has 1 arguments": lambda body: first(body, Kind.ADD).args.pop(),
+    "not mirrored": lambda body: body.nodes[2].predecessors.pop(),
+    "two successors": lambda body: body.nodes[2].successors.pop(0),
+    "goes on after": lambda body: body.nodes[2].ops.reverse(),
+    "tied to no instruction": lambda body: setattr(first(body, Kind.LOAD), "address", 1),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_body_is_rejected(message):
+    body = CODE.lifted.library.ssa(CODE.lifted.function("total"))
+    DAMAGE[message](body)
+    assert any(message in violation for violation in violations(body))
+
+
+def test_the_printer_shows_each_instruction_above_its_operations():
+    lifted = CODE.lifted
+    loop = lifted.at["total_loop"]
+    lines = [line.strip() for line in format_body(lifted.library, lifted.body("total"), {loop: "here"}).splitlines()]
+    assert lines[0] == f"function total at {lifted.at['total']:#x}"
+    assert f"{loop:#x}:  ; from {lifted.at['total']:#x}, {loop:#x}, loop depth 1" in lines
+    start = lines.index(f"; {loop:#x}  add eax, [rdi+rsi*4]  ; here")
+    assert lines[start - 2 : start] == ["v0 = phi.64[rax] 0x0, v5", "v1 = phi.64[rsi] rsi, v6"]
+    assert lines[start + 1 : start + 5] == [
+        "v2 = shl.64 v1, 0x2",
+        "v3 = add.64 rdi, v2",
+        "v4 = load.32 v3",
+        "v5 = add.32 v0, v4",
+    ]
+
+
+def test_the_printer_shows_slots_and_why_a_function_is_unknown():
+    printed = format_body(CODE.lifted.library, CODE.lifted.body("broken"))
+    assert "  unknown: the bytes at" in printed
+    assert "store.64[rsp-0x8] v0, rdi" in printed
