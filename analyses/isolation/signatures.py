@@ -85,11 +85,7 @@ class Signatures:
         for caller in scope:
             for callee in library.called_by(caller):
                 self._callers[callee].add(caller)
-        order = postorder(sorted(scope), library.called_by)
-        self._writes = dict.fromkeys(scope, 0)
-        """What each function, or a callee, may write."""
-        settle(order, self._find_writes)
-        settle(order, self._visit)
+        settle(postorder(sorted(scope), library.called_by), self._visit)
 
     def arguments(self, function: int, call: int) -> Arguments:
         return self._at_call[function, call]
@@ -107,18 +103,6 @@ class Signatures:
     def forwarded(self, function: int) -> Results:
         vectors = self._at_return[function].forwarded >> ZMM0
         return Results((Results.XMM0 if vectors & 1 else 0) | (Results.XMM1 if vectors & 2 else 0))
-
-    def _find_writes(self, address: int) -> set[int]:
-        writes = _WATCHED if self._library.functions[address].unknown else 0
-        for step in (step for steps in self._steps[address].values() for step in steps):
-            if isinstance(step, _Write):
-                writes |= step.dirty
-            elif (callees := self._library.callees(step)).returns:
-                writes |= _WATCHED if callees.boundary or callees.imports else 0
-                for callee in callees.functions:
-                    writes |= self._writes[callee]
-        changed, self._writes[address] = writes != self._writes[address], writes
-        return self._callers[address] if changed else set()
 
     def _visit(self, address: int) -> Iterator[int]:
         function, steps = self._library.functions[address], self._steps[address]
@@ -157,8 +141,10 @@ class Signatures:
 
     def _after_own(self, callee: int, direct: bool, before: _State) -> _State:
         left = self._at_return[callee]
+        if left == _NOTHING:
+            return left  # it is not known to return
         # The compiler may rely on what a local function leaves alone. A tail call's result may be its argument.
-        kept = ~self._writes[callee] & (_WATCHED if direct else _VECTOR_RESULTS | 1 << RDX)
+        kept = ~left.written & (_WATCHED if direct else _VECTOR_RESULTS | 1 << RDX)
         meant = (left.meant & left.written & _VECTOR_RESULTS) | (before.meant & kept & _VECTOR_ARGUMENTS)
         alive = (before.alive & kept) | (left.alive & left.written & 1 << RDX)
         wide = left.wide or (before.wide and bool(kept >> ZMM0 & 1))

@@ -72,6 +72,11 @@ def test_stack_arguments_that_cannot_be_counted_are_refused_unless_declared(plan
         ("double f(double *p) { return *p; }", Results.XMM0),
         ("double f(double x, double *p) { return *p = x * x; }", Results.XMM0),
         ("double f(int c, double x) { return c ? x : 0; }", Results.XMM0),
+        (
+            "APART double g(double x, char *p) { if (*p) { elsewhere(p); abort(); } return x; }"
+            "double f(double x, char *p) { return g(x * 2, p); }",
+            Results.XMM0,
+        ),
         ("double f(char *text) { return strtod(text, 0); }", Results.XMM0),
         ("__m128i f(__m128i *p) { return p[0] ^ p[1]; }", Results.XMM0),
         ("_Complex double f(double *p) { return __builtin_complex(p[0], p[2]); }", Results.XMM0 | Results.XMM1),
