@@ -3,7 +3,7 @@
 A pointer-sized cell in the library's data holds what the loader put there and whatever code stores to it. That list is
 complete only while the cell's address stays in hands we can see. Once an address is exported, passed to a call, or
 stored anywhere but in such a cell, its object has escaped, and a call through it is a boundary. Objects are taken to
-run from one address that is taken to the next.
+run from one address that is taken to the next. One that is never stored may be a field, and escapes with what precedes.
 """
 
 from bisect import bisect_right
@@ -190,6 +190,8 @@ class PointsTo:
             if relocation.target == place and _is_alone(image, place)
         }
         self.starts = sorted(targets.union(edges, *(use.taken for use in uses.values())))
+        kept = {atom for use in uses.values() for _, value, _ in use.stores for atom in value}
+        self.maybe_fields = {i for i, at in enumerate(self.starts) if not (at in targets or at in edges or at in kept)}
         self.places = sorted(image.relocations)
         self.stored: dict[int, Values] = defaultdict(set)
         self.escaped: set[int] = set()
@@ -235,6 +237,7 @@ class PointsTo:
             if index not in self.escaped:
                 self.escaped.add(index)
                 self.changed = True
+                stack += [self.starts[index + 1]] if index + 1 in self.maybe_fields else []
                 relocations = (self.image.relocations[cell] for cell in self._cells(index))
                 stack += (entry.target for entry in relocations if entry.target is not None and not entry.is_slot)
 

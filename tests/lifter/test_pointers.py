@@ -44,6 +44,12 @@ def test_a_cell_that_others_may_write_is_a_boundary_with_own_candidates(name):
     assert lifted.unknown("f") is None
 
 
+def test_a_field_escapes_with_its_structure_though_an_array_lies_between():
+    code = "lea rdi, [rip+@whole]; call free; lea rax, [rip+@array]; movzx eax, byte ptr [rax+rbx]"
+    _, callees = dispatch(code, "@whole: .quad 0; @array: .quad 0; @cell: .quad @a")
+    assert callees.boundary
+
+
 def test_an_exported_cell_is_a_boundary():
     _, callees = dispatch("nop", ".globl @hook; .size @hook, 8; @hook: @cell: .quad @a")
     assert callees.boundary

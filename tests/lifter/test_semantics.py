@@ -52,7 +52,8 @@ SSE += [
     f"{form}, {choice}"
     for form in """pshufd xmm0, xmm1; shufps xmm0, xmm1; shufpd xmm0, [rsi]; palignr xmm0, xmm1; pslldq xmm0
         psrldq xmm0; pinsrb xmm0, eax; pinsrw xmm0, [rsi]; pinsrd xmm0, eax; pinsrq xmm0, rax; pextrb eax, xmm1
-        pextrw eax, xmm1; pextrd [rsi], xmm1; pextrq rax, xmm1; psrld xmm0; pblendw xmm0, xmm1""".replace("\n", ";").split(";")
+        pextrw eax, xmm1; pextrd [rsi], xmm1; pextrq rax, xmm1; psrld xmm0
+        pblendw xmm0, xmm1""".replace("\n", ";").split(";")
     for choice in (1, 6, 0x13, 0xB4)
 ]
 SSE += """movd xmm0, eax; movd eax, xmm1; movq rax, xmm1; movq [rsi], xmm1; movups [rsi+r9], xmm1; movlhps xmm0, xmm1
