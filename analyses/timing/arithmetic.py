@@ -240,7 +240,7 @@ def extract(value: Value, start: int, size: int) -> Value:
 @lru_cache(CACHED)
 def shuffle(sources: tuple[Value, ...], picks: tuple[tuple[int, int] | None, ...]) -> Value:
     masks = [
-        sum((sources[pick[0]][field] >> 8 * pick[1] & 255) << 8 * at for at, pick in enumerate(picks) if pick)
+        sum((sources[pick[0]][:3][field] >> 8 * pick[1] & 255) << 8 * at for at, pick in enumerate(picks) if pick)
         for field in range(3)
     ]
     pointers = [
@@ -262,7 +262,7 @@ def opaque(arguments: tuple[Value, ...], detail: Opaque, bits: int) -> Value:
         size, (source, count) = detail.lane // 8, arguments
         lanes = [shift(extract(source, at, size), count, detail.lane) for at in range(0, bits // 8, size)]
         return from_bits(
-            bits, *(sum(lane[field] << at * detail.lane for at, lane in enumerate(lanes)) for field in range(3))
+            bits, *(sum(lane[:3][field] << at * detail.lane for at, lane in enumerate(lanes)) for field in range(3))
         )
     if detail.lane:
         lane = (1 << detail.lane) - 1

@@ -31,9 +31,9 @@ def _visible(
     for function, facts in found.functions.items():
         for (address, kind), witness in sorted(facts.witnesses.items()):
             accesses = facts.accesses[address] if kind == LeakKind.SECRET_ADDRESS else ()
-            if accesses and attacker is not Attacker.ADDRESS:
-                if (function, address) in hits or not any(access.line_is_secret for access in accesses):
-                    continue
+            hidden = (function, address) in hits or not any(access.line_is_secret for access in accesses)
+            if accesses and hidden and attacker is not Attacker.ADDRESS:
+                continue
             entry_points = tuple(sorted(witness.entry_points))
             leak = Leak(
                 LeakKind(kind), function, address, witness.trace, witness.source, None, _table(accesses), entry_points

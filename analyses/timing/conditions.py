@@ -121,7 +121,8 @@ def narrow(
     if equal:
         one, other = meet(left, right, bits), meet(right, left, bits)
     elif equal is None:
-        ranges = _ordering(*(signed(each, bits) if is_signed else unsigned(each) for each in (left, right)), gap)
+        small, large = (signed(each, bits) if is_signed else unsigned(each) for each in (left, right))
+        ranges = _ordering(small, large, gap)
         if ranges[0][0] > ranges[0][1]:
             return None
         one, other = meet(left, number(bits, *ranges[0]), bits), meet(right, number(bits, *ranges[1]), bits)

@@ -155,8 +155,8 @@ class Application:
         for place, secret in sorted(marks, key=lambda mark: mark[0].depth is Depth.POINTEE):
             if place.depth is not Depth.VALUE:
                 self._mark(function, place, secret, memory)
-        for place, address in self.variant.items():
-            self.objects.store(memory, library_address(place), 8, library_address(address), self._call)
+        for entry, address in self.variant.items():
+            self.objects.store(memory, library_address(entry), 8, library_address(address), self._call)
         arguments = [self._argument(function, name) for name in function.args]
         for word, value in enumerate(arguments[len(ARGUMENTS) :], 1):
             self.objects.store(memory, address_of(FRAME, 8 * word), 8, value, self._call)

@@ -36,10 +36,14 @@ def _nest(nodes: list[Node]) -> list[Node | Loop]:
     """Strongly connected components, again and again without their heads (Bourdoncle's weak topological order)."""
     left = set(nodes)
     parts: list[Node | Loop] = []
-    for node in reversed(postorder(nodes, lambda node: [each for each in node.successors if each in left])):
+
+    def unplaced(neighbours: list[Node]) -> list[Node]:
+        return [each for each in neighbours if each in left]
+
+    for node in reversed(postorder(nodes, lambda node: unplaced(node.successors))):
         if node not in left:
             continue
-        component = set(postorder([node], lambda node: [each for each in node.predecessors if each in left]))
+        component = set(postorder([node], lambda node: unplaced(node.predecessors)))
         left -= component
         head, *rest = sorted(component, key=lambda node: node.index)
         if rest or head in head.successors:

@@ -78,7 +78,7 @@ class Site:
     def _examines_secret(self, pointers: int, length: Op) -> bool:
         """These functions stop at the first byte that settles the answer."""
         record = self.interpreter.record
-        secret = any([self.interpreter.read(self.call, op, length) for op in self.ops[:pointers]])
+        secret = max(self.interpreter.read(self.call, op, length) for op in self.ops[:pointers])
         if secret:
             sink = Sink(self.call.address, LeakKind.SECRET_BRANCH, (term(self.interpreter.values[length]),), self.name)
             record.sinks.append((sink if pointers == 2 else Sink(*sink[:2]), [*record.reads[self.call]]))

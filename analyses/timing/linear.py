@@ -5,7 +5,7 @@ the inequalities that hold on the path (Fourier-Motzkin elimination, a few steps
 width, and a comparison is used only if its operands cannot wrap, or are the room left in a buffer.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import gcd
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class Atom(NamedTuple):
 
 class Form(NamedTuple):
     constant: int
-    terms: dict[Hashable, int] = {}
+    terms: Mapping[Hashable, int] = {}
 
     def plus(self, other: "Form", times: int = 1) -> "Form":
         terms = dict(self.terms)
@@ -204,7 +204,7 @@ class Prover:
         The operands of a test in a loop that is about to be entered have no values yet.
         """
         bits, is_signed = compared.bits, compared.is_signed
-        if any(isinstance(unknown, int) for unknown in small.terms | large.terms):
+        if any(isinstance(unknown, int) for unknown in (*small.terms, *large.terms)):
             difference = large.plus(small, -1)
             return None if any(isinstance(unknown, int) for unknown in difference.terms) else difference
         least = -(1 << bits - 1) if is_signed else 0

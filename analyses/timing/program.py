@@ -26,11 +26,13 @@ def is_canary(op: Op) -> bool:
 
 
 def called_pointer(call: Op) -> tuple[Op, dict[int, int]]:
-    """A hardened call swaps a function's address for its copy's. Gives the pointer before that, and each copy's original."""
-    target, originals = source_of(call.args[0]), {}
+    """A hardened call swaps a function's address for its copy's. Gives the pointer before, and the originals."""
+    target = source_of(call.args[0])
+    originals: dict[int, int] = {}
     while target.kind is Kind.SELECT and target.args[1].kind is Kind.ADDRESS:
         compared = [operand for flags in target.args[0].args for operand in flags.args if operand.kind is Kind.ADDRESS]
-        originals |= {target.args[1].detail: operand.detail for operand in compared}
+        if compared:
+            originals[target.args[1].detail] = compared[0].detail
         target = source_of(target.args[2])
     return target, originals
 
@@ -90,9 +92,9 @@ class Program:
         stores = [op for op in flow.home if op.kind is Kind.STORE and op.detail == load.detail]
         for store in stores:
             home = flow.home[store]
-            if store.bits == load.bits == 64 and home is not flow.home[load] and flow.dominates(home, flow.home[load]):
-                if not any(other is not store and flow.dominates(home, flow.home[other]) for other in stores):
-                    return store
+            later = [op for op in (*stores, load) if op is not store and flow.dominates(home, flow.home[op])]
+            if store.bits == load.bits == 64 and home is not flow.home[load] and later == [load]:
+                return store
         return None
 
     def comparison(self, test: Test) -> Comparison | None:

@@ -54,7 +54,7 @@ class Registers:
         if kind is Kind.LOW or kind is Kind.LOAD or kind is Kind.RESTORED:
             return resize(values[args[-1]], op.bits)
         if kind is Kind.FLAGS:
-            return SECRET if any([resize(values[arg], op.bits).secret for arg in args]) else PUBLIC
+            return SECRET if any(resize(values[arg], op.bits).secret for arg in args) else PUBLIC
         if kind is Kind.OPAQUE:
             return arithmetic.opaque(tuple([values[arg] for arg in args]), op.detail, op.bits)
         if kind is Kind.SHUFFLE:
@@ -200,6 +200,6 @@ class Registers:
     def _forwards(self, op: Op, node: Node, before: dict[Op, Value], depth: int) -> None:
         flow = self.program.flow
         for user in self.program.followers.get(op, ()):
-            if user in self.values and flow.dominates(flow.home[user], node):
-                if self._sharpen(user, self.compute(user), user.bits, before) and depth:
-                    self._forwards(user, node, before, depth - 1)
+            is_current = user in self.values and flow.dominates(flow.home[user], node)
+            if is_current and self._sharpen(user, self.compute(user), user.bits, before) and depth:
+                self._forwards(user, node, before, depth - 1)

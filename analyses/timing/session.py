@@ -6,20 +6,20 @@ from functools import partial
 from analyses.findings import LeakKind
 from analyses.timing.binding import Binding, Footprint, Summary
 from analyses.timing.contracts import Contracts
-from analyses.timing.demand import Demand, as_demanded, demands
+from analyses.timing.demand import as_demanded
 from analyses.timing.extents import inputs_of, reach_of_callee
-from analyses.timing.facts import Space
 from analyses.timing.flow import Flow
 from analyses.timing.interpreter import Interpreter
 from analyses.timing.libc import SUMMARIES, Site, arguments_of
-from analyses.timing.memory import Contents, Memory, merge_memory, restrict, span
+from analyses.timing.memory import Contents, Memory, merge_memory, span
 from analyses.timing.objects import Objects
 from analyses.timing.program import Program
+from analyses.timing.programs import Programs
+from analyses.timing.summarise import export_effects, visit_of
 from analyses.timing.tables import Tables
-from analyses.timing.trails import Step, Trails
 from analyses.timing.values import DATA, FRAME, NULL, THREAD, UNKNOWN, Value, address_of, anything, conceal, join
 from analyses.timing.variants import Variants
-from analyses.timing.visits import Entered, Visit
+from analyses.timing.visits import Entered
 from analyses.timing.walk import Walk
 from lifter.calls import Callees, never_returns
 from lifter.ir import Kind, Op
@@ -34,7 +34,6 @@ type Sizes = tuple[tuple[int, int], ...]
 BUDGET = 4_000_000
 """Operations that one policy function may evaluate."""
 _HEAVY = 1000
-"""Operations in a function and the largest of its callees."""
 _DEEPEST = 48
 _MOST_REENTRIES = 3
 
@@ -43,49 +42,11 @@ class Session:
     def __init__(self, library: Library, contracts: Contracts) -> None:
         self.library, self.contracts = library, contracts
         self.tables = Tables(library.image)
-        self.variants = Variants(library, self.program)
+        self.programs = Programs(library)
+        self.variants = Variants(library, self.programs)
         self.left = BUDGET
-        self._programs: dict[int, Program] = {}
         self._summaries: dict[Hashable, dict[Footprint, dict[Hashable, Summary]]] = {}
-        self._weights: dict[int, int] = {}
-        self._guesses: dict[int, dict[Location, Demand]] = {}
-        self._recursive: set[int] = set()
         self._active: list[int] = []
-
-    def program(self, function: int) -> Program:
-        if function not in self._programs:
-            body = self.library.ssa(self.library.functions[function])
-            calls = {call.address: callees for call, callees in self.library.calls(body.function)}
-            finished, self._guesses[function] = set(self._programs), {}
-            while True:  # in a recursion, what a function needs of its arguments rests on itself
-                needed = demands(body, partial(self._demand, calls), function not in self.library.entries)
-                program = Program(body, needed)
-                found = {at: needed[leaf] for at, leaf in program.registers.items()}
-                if function not in self._recursive or found == self._guesses[function]:
-                    break
-                self._guesses[function] = found
-                self._programs = {address: self._programs[address] for address in finished}
-            self._programs[function] = program
-            inner = (self._weights.get(callee, 0) for callees in calls.values() for callee in callees.functions)
-            self._weights[function] = len(program.flow.home) + max(inner, default=0)
-            del self._guesses[function]
-        return self._programs[function]
-
-    def _demand(self, calls: dict[int, Callees], call: Op, location: Location) -> Demand:
-        """What the call's targets need of one register."""
-        callees = calls.get(call.address, Callees())
-        taken = [arguments_of(name) for name in callees.imports]
-        taken += [ARGUMENTS] * (callees.boundary and not callees.functions)
-        if any(location in registers for registers in taken) or len(self._guesses) > _DEEPEST:
-            return Demand.CONTROL
-        return max((self._needs(function, location) for function in callees.functions), default=Demand.NOTHING)
-
-    def _needs(self, function: int, location: Location) -> Demand:
-        if function in self._guesses:
-            self._recursive.add(function)
-            return self._guesses[function].get(location, Demand.NOTHING)
-        program = self.program(function)
-        return program.demands[program.registers[location]] if location in program.registers else Demand.NOTHING
 
     def _spend(self, steps: int) -> None:
         self.left -= steps
@@ -102,7 +63,7 @@ class Session:
         tracks_control: bool,
         sizes: Sizes = (),
     ) -> tuple[Summary, Binding]:
-        program = self.program(function)
+        program = self.programs[function]
         tracks_control = self.contracts.tracks_control(function, tracks_control)
         given = [
             as_demanded(passed.get(at), leaf.bits, program.demands[leaf]) for at, leaf in program.registers.items()
@@ -143,10 +104,10 @@ class Session:
             end = walk.run()
         finally:
             self._active.pop()
-        summary = Summary(_visit(walk, binding), None, {}, related=walk.interpreter.registers.related)
+        summary = Summary(visit_of(walk, binding), None, {}, related=walk.interpreter.registers.related)
         if end:
             summary.results = dict(list(zip(program.flow.returns[0].ops[-1].detail, end.phis, strict=True))[1:])
-            _export_effects(summary, objects, end.memory)
+            export_effects(summary, objects, end.memory)
             self.contracts.enforce(summary, objects, lambda index: _argument(walk, index))
         return summary
 
@@ -158,8 +119,13 @@ class Session:
         callees = self._callees(interpreter, call, target)
         before, outcomes = interpreter.memory, []
         passed = {at: interpreter.values[arg] for at, arg in zip(call.detail.registers, call.args[1:], strict=False)}
-        unseen = ["a function that the application supplies"] if callees.boundary else []
-        for callee in (*callees.functions, *callees.imports, *(() if callees.functions else unseen)):
+        unseen = (
+            ["a function that the application supplies"]
+            if callees.boundary or not (callees.functions or callees.imports)
+            else []
+        )
+        candidates: list[int | str] = [*callees.functions, *callees.imports, *(() if callees.functions else unseen)]
+        for callee in candidates:
             interpreter.memory = dict(before)
             if isinstance(callee, str):
                 results = _call_import(interpreter, call, callee)
@@ -171,7 +137,7 @@ class Session:
             crosses = bool(interpreter.record.reads.get(call)) or any(
                 passed[at].secret
                 for at in ARGUMENTS
-                if at in passed and self._demand({call.address: callees}, call, at)
+                if at in passed and self.programs.demand({call.address: callees}, call, at)
             )
             interpreter.record.foreign[call.address] = unseen[0], crosses
         if not outcomes:
@@ -188,12 +154,16 @@ class Session:
     def _callees(self, interpreter: Interpreter, call: Op, target: Value) -> Callees:
         callees = self.library.callees(interpreter.program.instructions[call.address])
         places = [place for place in target.pointers if place.base != NULL]
-        if callees.slot is None and places and all(place.base == DATA and not place.step for place in places):
-            if all(place.low in self.library.functions for place in places):
-                return Callees(
-                    tuple(place.low for place in places), boundary=callees.boundary and bool(callees.functions)
-                )
-        return callees
+        exact = tuple(place.low for place in places if place.base == DATA and not place.step)
+        if (
+            callees.slot is not None
+            or not 0 < len(exact) == len(places)
+            or not self.library.functions.keys() >= {*exact}
+        ):
+            return callees
+        if callees.functions and not {*exact} <= {*callees.functions}:  # its arguments may not have been followed
+            interpreter.record.unknown = f"the call at {call.address:#x} has a target that the call graph lacks"
+        return Callees(exact, boundary=callees.boundary and bool(callees.functions))
 
     def _starts_over(self, interpreter: Interpreter, call: Op) -> bool:
         """A stub that sets a global function pointer and jumps through it seems to call itself, to no new effect."""
@@ -219,10 +189,10 @@ class Session:
             return None
         if self._active.count(function) >= _MOST_REENTRIES or len(self._active) >= _DEEPEST:
             return _cut_recursion(
-                interpreter, call, [at for at in passed if self._needs(function, at)], self.variants.pinned
+                interpreter, call, [at for at in passed if self.programs.needs(function, at)], self.variants.pinned
             )
         stack = interpreter.values[call.args[1]]
-        if flow.home[call] in flow.in_loop and self._weights.get(function, 0) > _HEAVY:
+        if flow.home[call] in flow.in_loop and self.programs.weights.get(function, 0) > _HEAVY:
             passed = _without_counters(flow, call, passed)
         summary, binding = self.enter(
             function, interpreter.objects, dict(interpreter.memory), stack, passed, tracks_control
@@ -275,44 +245,3 @@ def _argument(walk: Walk, index: int) -> Value | None:
     if index >= len(ARGUMENTS):
         return walk.interpreter.objects.load({}, address_of(FRAME, 8 * (index - len(ARGUMENTS) + 1)), 8)
     return walk.values[leaf] if (leaf := walk.program.argument(index)) else None
-
-
-def _export_effects(summary: Summary, objects: Objects, memory: Memory) -> None:
-    """Its own frame dies with it, but for what lies above the return address."""
-    for key, base in objects.created.items():
-        if objects.regions[base].space is Space.HEAP:
-            summary.created[base] = key, objects.regions[base], base in objects.several
-    for base, contents in memory.items():
-        if base == FRAME:
-            contents = restrict(contents, -1 << objects.bias[FRAME] + 8)
-        if contents.written and (base >= 0 or base in summary.created):
-            summary.effects[base] = contents
-
-
-def _visit(walk: Walk, binding: Binding) -> Visit:
-    body, objects = walk.program.body, walk.interpreter.objects
-    visit = Visit(body.function.address, regions=objects.regions, loses_pointer=objects.loses_pointer)
-    visit.unknown = body.function.unknown or body.unknown
-    trails = None
-    for node in body.nodes[1:]:
-        if (record := walk.records.get(node)) is None:
-            continue
-        visit.reached.add(node.label)
-        visit.foreign |= record.foreign
-        visit.unknown = visit.unknown or record.unknown
-        visit.touches += [touch for _, touch in record.touches]
-        for sink, ends in record.sinks:
-            trails = trails or Trails(walk, binding)
-            visit.sinks[sink] = trails.to(ends)
-        for call, entered, inner in record.calls:
-            for source in entered.visit.sources():
-                trails = trails or Trails(walk, binding)
-                visit.passes[len(visit.calls), source] = trails.to([_at_call(call, inner, *source)])
-            visit.calls.append(entered)
-    return visit
-
-
-def _at_call(call: Op, binding: Binding, base: int, place: int) -> Step:
-    if base == NULL:
-        return call.args[1 + call.detail.registers.index(place)]
-    return binding.links[base][0], binding.callers_bytes(base, 1 << max(place + binding.bias[base], 0))

@@ -6,11 +6,12 @@ each table that the global pointer may hold.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import product
 from math import prod
 
-from analyses.timing.program import Program, called_pointer
+from analyses.timing.program import called_pointer
+from analyses.timing.programs import Programs
 from lifter.decode import Flow, shape
 from lifter.graphs import postorder
 from lifter.ir import Kind, Op, source_of
@@ -33,8 +34,8 @@ def _table_entry(target: Op) -> tuple[int, int] | None:
 
 
 class Variants:
-    def __init__(self, library: Library, program: Callable[[int], Program]) -> None:
-        self.library, self.program = library, program
+    def __init__(self, library: Library, programs: Programs) -> None:
+        self.library, self.programs = library, programs
         self._places: dict[int | None, list[int]] = defaultdict(list)
         for place, relocation in library.image.relocations.items():
             self._places[relocation.target].append(place)
@@ -65,7 +66,7 @@ class Variants:
                 if shape(call.code).flow in indirect and len(to.functions) > 1
             }
             ops = (
-                [op for op in self.program(function).flow.home if op.kind is Kind.CALL and op.address in several]
+                [op for op in self.programs[function].flow.home if op.kind is Kind.CALL and op.address in several]
                 if several
                 else []
             )

@@ -1,4 +1,4 @@
-"""What one call of a function was seen to do, in terms of its own objects. Plain data, so that workers can return it."""
+"""What one call of a function was seen to do, in terms of its own objects. Plain data, for workers to return."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
