@@ -19,7 +19,7 @@ from analyses.spectre.plan import Masking, OnEdge
 from analyses.spectre.planner import fence_sites, point_of
 from analyses.spectre.program import Program
 from analyses.spectre.reach import Site, counts, witnesses
-from analyses.spectre.skeleton import Skeleton
+from analyses.spectre.skeleton import CallSite, Skeleton
 from analyses.spectre.summary import FIRST_INPUT_BIT, OWN, Causes, Summary, transient
 from lifter import registers
 from lifter.graphs import postorder
@@ -52,6 +52,7 @@ class _Planner:
         """Functions that may return on an import's wrong path."""
         self.summaries, self.leaking = summarise_all(program, self.unavoidable)
         self.fences = dict(self.unavoidable)
+        self.blind = {address: self._blind_segments(address) for address in program.order}
         self.inherited: dict[int, Causes] = defaultdict(int)
         self.needs: dict[int, Needs] = {}
         self.masked: dict[int, set[int]] = {}
@@ -65,7 +66,7 @@ class _Planner:
             for source in (segments[before].label for before in edges):
                 if condition_of(blocks[source].instructions[-1].code) and len(set(blocks[source].successors)) == 2:
                     plan[address].updates.append(OnEdge(source, segments[index].label))
-            if (reset := segments[index].new_stack) is not None:
+            if (reset := segments[index].new_stack) is not None and index not in self.blind[address]:
                 self.needs.setdefault(address, Needs()).new_stacks.add(reset)
         for address, sites in self.for_callers.items():
             plan[address].fences = sorted(point_of(self.program.skeletons[address], site) for site in sites)
@@ -94,7 +95,9 @@ class _Planner:
         def leaks(links: list[Link]) -> bool:
             return any(link.source in holding and counts(link, untrusted) for link in links)
 
-        for demand in (demand for demand in graph.demands if leaks(demand.links)):
+        for demand in (
+            demand for demand in graph.demands if demand.segment not in self.blind[address] and leaks(demand.links)
+        ):
             location = demand.cause.bit_length() - 1 - FIRST_INPUT_BIT
             work[demand.segment] += 1
             if not demand.cause:
@@ -118,6 +121,20 @@ class _Planner:
                 self.inherited[callee] |= cause
                 yield callee
 
+    def _loses_flag(self, call: CallSite) -> bool:
+        return any(callee is None or callee in self.blinding for callee, _ in summaries_at(call, self.summaries))
+
+    def _blind_segments(self, address: int) -> set[int]:
+        """Those that follow an import with no fence between, where a mask would do no good."""
+        segments, fences = self.program.skeletons[address].segments, self.unavoidable[address]
+        onward = defaultdict(list)
+        for index, segment in enumerate(segments):
+            for before, _ in segment.predecessors:
+                if not (segment.fenced or index in fences or (before, index) in fences):
+                    onward[before].append(index)
+        lost = [index for index, segment in enumerate(segments) if segment.call and self._loses_flag(segment.call)]
+        return set(postorder([after for index in lost for after in onward[index]], onward.__getitem__))
+
     def _lost_across_calls(self, graph: FlowGraph, holding: Container[int]) -> Iterator[tuple[int, int, Location, int]]:
         """Transient registers that outlive a call which the flag does not, and so must be masked before it.
 
@@ -129,7 +146,7 @@ class _Planner:
                 continue
             reached, location = summaries_at(call, self.summaries), call.results[fact]
             kept = all(not summary.result(location) & ~transient(location) for _, summary in reached)
-            if kept and any(callee is None or callee in self.blinding for callee, _ in reached):
+            if kept and self._loses_flag(call) and index - 1 not in self.blind[graph.skeleton.address]:
                 yield node, index - 1, location, call.address
 
     def _fences_are_cheaper(self, skeleton: Skeleton, fences: set[Site], work: dict[int, int]) -> bool:
