@@ -16,13 +16,37 @@ _PR_SET_PDEATHSIG = 1
 _work: Any = None
 
 
+class SharedCache[K, V](dict[K, V]):
+    """Fills itself on demand, and keeps what workers add to their copies, so that later workers inherit it."""
+
+    def __init__(self, compute: Callable[[K], V]) -> None:
+        self._compute = compute
+        self.added: dict[K, V] = {}
+        _caches.append(self)
+
+    def __missing__(self, key: K) -> V:
+        self[key] = value = self._compute(key)
+        if _work is not None:
+            self.added[key] = value
+        return value
+
+
+_caches: list[SharedCache[Any, Any]] = []
+
+
 def parallel_map[T, R](work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R]:
     """The results in order. Workers inherit `work` and `items`, so only results need to be picklable."""
     if jobs <= 1 or len(items) <= 1 or multiprocessing.current_process().daemon:
         return [work(item) for item in items]
     workers = min(jobs, len(items))
     with worker_pool(workers, lambda index: work(items[index])) as pool:
-        return list(pool.map(_run, range(len(items)), chunksize=len(items) // (workers * _CHUNKS_PER_WORKER) + 1))
+        results = []
+        chunk = len(items) // (workers * _CHUNKS_PER_WORKER) + 1
+        for result, additions in pool.map(_run, range(len(items)), chunksize=chunk):
+            results.append(result)
+            for cache, added in zip(_caches, additions, strict=False):
+                cache.update(added)
+        return results
 
 
 @contextmanager
@@ -67,5 +91,8 @@ def _start(work: Callable[[int], Any] | None, parent: int) -> None:
     gc.freeze()  # collecting would touch, and so copy, every page shared with the parent
 
 
-def _run(index: int) -> Any:
-    return _work(index)
+def _run(index: int) -> tuple[Any, list[dict[Any, Any]]]:
+    result, additions = _work(index), [cache.added for cache in _caches]
+    for cache in _caches:
+        cache.added = {}
+    return result, additions

@@ -12,6 +12,7 @@ from iced_x86 import OpAccess, OpKind
 from lifter import operands, registers, vector, vex
 from lifter.decode import MNEMONICS, READING, WRITING, Flow, Shape, info, locate, shape
 from lifter.ir import Condition, FlagRule, Kind
+from lifter.parallel import SharedCache
 from lifter.registers import RAX, RCX, RDI, RSI, RSP, Mask
 from lifter.terms import Effects, Recipe, Term, apply, condition, const, flatten, insert, low, opaque, read
 
@@ -25,15 +26,22 @@ _IMPLICIT = registers.FLAGS | 1 << registers.X87  # iced does not list the x87 s
 _LARGEST_ACCESS = 512
 
 
-@cache
 def recipe(code: bytes, dead: Mask, keep_upper_bits: bool) -> Recipe:
     """Leaves out writes to the `dead` locations. An indirect call or jump ends in a SWITCH on its target."""
+    return _RECIPES[code, dead, keep_upper_bits]
+
+
+def _make_recipe(key: tuple[bytes, Mask, bool]) -> Recipe:
+    code, dead, keep_upper_bits = key
     effects = _effects(code)
     writes = {location: term for location, term in effects.writes.items() if not dead >> location & 1}
     if keep_upper_bits:
         for location in registers.members(shape(code).merges & ~dead):
             writes[location] = insert(read(location), writes[location], 0, 128)
     return flatten(effects.events, writes)
+
+
+_RECIPES = SharedCache(_make_recipe)
 
 
 @cache
