@@ -6,8 +6,9 @@ from statistics import geometric_mean, median
 from bench.common import argument_parser, hardened_with, machine, print_table
 from tests.support.build import build_program
 from tests.support.hardened import Hardened
-from tests.support.policies import NETTLE_TABLES, TOMCRYPT_TABLES, policy_file
+from tests.support.policies import NETTLE_TABLES, TOMCRYPT_TABLES, Functions, policy_file
 from tests.support.process import run
+from tests.support.repairing import changed_results, leaking
 
 ATTACKERS = ("total-time", "cache-line", "address")
 TOMCRYPT = ("rijndael", "des", "cast5", "twofish", "kasumi", "khazad", "anubis", "kseed")
@@ -27,6 +28,7 @@ def main() -> None:
     parser.add_argument(
         "--spectre", choices=("off", "sct"), default="off", help="add Spectre protection to the repairs"
     )
+    parser.add_argument("--verify", action="store_true", help="also compare results, and traces under valgrind")
     options = parser.parse_args()
     attackers = ATTACKERS[:2] if options.quick else ATTACKERS
     program = build_program(Path(__file__).with_name("ciphers.c"), flags=["-O2"])
@@ -35,6 +37,8 @@ def main() -> None:
         common = ("--policy", str(policy_file(policy)), "--spectre", options.spectre)
         copies = [hardened_with(soname, "--timing", attacker, *common) for attacker in attackers]
         paths = [copies[0].original, *(copy.path for copy in copies)]
+        for copy, attacker in zip(copies, attackers, strict=True) if options.verify else ():
+            _verify(copy, policy, attacker)
         for cipher, prefix in ciphers.items():
             runs = [
                 [*map(float, run([program, f"{library}-{cipher}", *paths]).stdout.split())]
@@ -51,6 +55,13 @@ def main() -> None:
     rows.append(["geometric mean of run times", "", *(cell for mean in means for cell in ("", mean))])
     print(machine())
     print_table(["cipher", "original, ns", *(title for each in attackers for title in ("sites repaired", each))], rows)
+
+
+def _verify(copy: Hardened, policy: Functions, attacker: str) -> None:
+    changed = changed_results(copy.original, copy.path, policy, policy, count=20)
+    leaks = [name for name in policy if leaking(copy.path, policy, attacker, [name], secrets=(2, 3))]
+    if changed or leaks:
+        raise SystemExit(f"{copy.path.name} under {attacker}: results differ in {changed}, traces in {leaks}")
 
 
 def _sites(copy: Hardened, prefix: str) -> str:

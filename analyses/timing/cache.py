@@ -13,7 +13,7 @@ from functools import cache, partial, reduce
 
 from analyses.timing import cache_state
 from analyses.timing.cache_state import Geometry, Span, State, after_access, age_of, span, with_resident
-from analyses.timing.facts import LINE, UNBOUNDED, Access, Context, Region, Sensitivity, Space
+from analyses.timing.facts import LINE, UNBOUNDED, Access, Context, Region, Sensitivity, Space, Target
 from lifter.decode import MNEMONICS, Flow, shape
 from lifter.graphs import loops, postorder
 from lifter.library import Library
@@ -182,6 +182,8 @@ class _Walk:
         self, chain: tuple[Context, ...], instruction: Instruction, access: Access, state: State, is_first: bool
     ) -> State:
         geometry, size = self.geometry, access.size
+        if not access.line_is_secret:
+            access = access._replace(targets=tuple(_within_object(each, size) for each in access.targets))
         are_known = all(
             _is_one_object(each.region) and each.high + size - each.low < UNBOUNDED for each in access.targets
         )
@@ -225,6 +227,14 @@ def _surely_accesses(instruction: Instruction) -> bool:
     found = shape(instruction.code)
     is_partial = found.flow is not Flow.NEXT or found.decoded.is_string_instruction or found.decoded.has_op_mask
     return not is_partial and not any(word in MNEMONICS[found.decoded.mnemonic] for word in _UNCERTAIN)
+
+
+def _within_object(target: Target, size: int) -> Target:
+    """The code is taken to be memory-safe, so an index without a bound still stays within a buffer's stated size."""
+    limit = target.region.size if target.region.space is Space.ARGUMENT else None
+    if limit is None or target.high - target.low < limit or size >= limit:
+        return target
+    return target._replace(low=0, high=limit - size)
 
 
 def _is_one_object(region: Region) -> bool:

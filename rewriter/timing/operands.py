@@ -1,5 +1,7 @@
 """Memory operands as text, and original instructions with another memory operand."""
 
+from typing import Any, cast
+
 import iced_x86 as iced
 from iced_x86 import OpKind, Register
 
@@ -98,7 +100,7 @@ def on_register(instruction: Instruction, register: Location, size: int) -> Line
         return None
     decoded.set_op_kind(at, OpKind.REGISTER)
     low_byte = Register.AL + register + (4 if register >= 4 else 0)
-    decoded.set_op_register(at, low_byte if size == 1 else _FIRST_REGISTER[size] + register)
+    decoded.set_op_register(at, cast("Any", low_byte if size == 1 else _FIRST_REGISTER[size] + register))
     try:
         return _encode(decoded)
     except ValueError:  # ah to bh cannot meet a register that needs a REX prefix

@@ -64,7 +64,15 @@ class TimingRepair:
         preloads = self.attacker is Attacker.TOTAL_TIME
         findings = self._rounds(self._merge_tests(findings), scan_all=not preloads)
         if preloads:
-            self._preload(findings)
+            self._preload_until_all_hit(findings)
+
+    def _preload_until_all_hit(self, findings: Findings) -> None:
+        """The planner does not know of the stack that its preloads use, which may tip a tight cache over."""
+        for _ in range(2):
+            if not self._preload(findings):
+                return
+            findings = self._analyse(self.library)
+        self._analysed_with(self._round(findings[0], self._open(findings), scan_all=True), findings)
 
     def _merge_tests(self, findings: Findings) -> Findings:
         repairs = {}
@@ -174,7 +182,8 @@ class TimingRepair:
             self.work[address].trusted |= repaired.trusted
         self.library = library
 
-    def _preload(self, findings: Findings) -> None:
+    def _preload(self, findings: Findings) -> bool:
+        """Whether it added any."""
         preloads, unserved = self._plan_preloads(findings)
         scans = self._round(findings[0], self._open((findings[0], unserved)), scan_all=True)
         if scans:  # they touch the cache too
@@ -184,6 +193,7 @@ class TimingRepair:
             self.functions[address] = add_preloads(self.library, self.library.functions[address], own)
             self.work[address].preloads += [len(offsets(each)) for each in own]
         self.library = self.library.edited(self.functions.values()) if preloads else self.library
+        return bool(preloads)
 
     def _plan_preloads(self, findings: Findings) -> tuple[list[Preload], list[Leak]]:
         """With the lookups that none can serve."""

@@ -54,9 +54,11 @@ CASE(lookup_built_at_run_time) {
 }
 
 CASE(lookup_behind_its_check) {
-    if (key[0] >= 200) return 1;
+    size_t index = key[0] / 2;
+    UNKNOWN(index);
+    if (index >= 64) return 1;
     NO_CMOV();
-    return WORDS(out)[key[0] / 4 + 14];
+    return WORDS(out)[index];
 }
 
 CASE(histogram) {

@@ -7,13 +7,15 @@ it loads taken as arbitrary, until no input can keep it going. Failing that, the
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from analyses.timing.program import Program, is_reload
+from analyses.timing.program import Program, is_reload, only_source
 from analyses.timing.registers import test_of
 from analyses.timing.repair.site import Subject, Unrepairable
+from lifter.graphs import postorder
 from lifter.ir import Kind, Node, Op, source_of
 
 MOST_ITERATIONS = 1024
-_SOLVER_STEPS = 30_000_000
+_DEEPEST, _MOST_VALUES = 40, 30_000
+_SOLVER_STEPS = 20_000_000
 """Z3's resource count, so that the result does not depend on the machine's speed."""
 
 
@@ -62,19 +64,25 @@ class Bounds:
         compared = test and self._program.comparison(test)
         if not compared:
             return False
-        roots = [_root(compared.left)[0], _root(compared.right)[0]]
+        roots = [_root(compared.left, head)[0], _root(compared.right, head)[0]]
         moving = [op for op in roots if self.subject.flow.home.get(op) in loop]
         if len(moving) != 1 or moving[0] not in head.phis:
             return False
-        again = [_root(arg) for arg, node in zip(moving[0].args, head.predecessors, strict=True) if node in loop]
+        again = [_root(arg, head) for arg, node in zip(moving[0].args, head.predecessors, strict=True) if node in loop]
         return all(root is moving[0] and moved for root, moved in again)
 
 
-def _root(op: Op) -> tuple[Op, bool]:
+def _unsaved(op: Op, head: Node) -> Op:
+    """A scan in the loop may borrow a register and give it back, which leaves phis that change nothing."""
+    op = source_of(op)
+    return (only_source(op) or only_source(op, head.phis) or op) if op.kind is Kind.PHI else op
+
+
+def _root(op: Op, head: Node) -> tuple[Op, bool]:
     """The value that it is a constant away from, and whether it has moved."""
     moved = False
     while True:
-        op = source_of(op)
+        op = _unsaved(op, head)
         if op.kind in (Kind.ADD, Kind.SUB) and op.args[1].kind is Kind.CONST:
             moved = True
         elif op.kind not in (Kind.LOW, Kind.EXTEND):
@@ -90,12 +98,13 @@ class _Unrolling:
         self.program, self.head, self.loop, self.home = program, head, loop, program.flow.home
         self._values: dict[tuple[Op, int], Any] = {}
         self._running: dict[tuple[Node, int], Any] = {}
-        self._goes_on: list[Any] = []
+        self._stays: list[Any] = []
+        self._depth = 0
 
     def most_stays(self, exit_: Node) -> int | None:
         possible, impossible = 0, 1
         while self._may_stay(exit_, impossible):
-            if impossible > MOST_ITERATIONS:
+            if impossible > MOST_ITERATIONS or len(self._values) > _MOST_VALUES:
                 return None
             possible, impossible = impossible, 2 * impossible - (impossible > 2)
         while impossible - possible > 1:
@@ -104,15 +113,15 @@ class _Unrolling:
         return possible
 
     def _may_stay(self, exit_: Node, times: int) -> bool:
-        latches = [node for node in self.head.predecessors if node in self.loop]
-        for turn in range(len(self._goes_on), times):
-            for phi in self.head.phis:
-                self._value(phi, turn)
-            self._goes_on.append(self.z3.Or([self._takes(latch, self.head, turn) for latch in latches]))
         inside = next(node for node in exit_.successors if node in self.loop)
+        inputs = set(postorder(exit_.ops[-1:], lambda op: op.args if self.home.get(op) in self.loop else ()))
+        for turn in range(len(self._stays), times):
+            for phi in (each for each in self.head.phis if each in inputs):
+                self._value(phi, turn)
+            self._stays.append(self._chooses(exit_, inside, turn))
         solver = self.z3.SolverFor("QF_BV", ctx=self.context)
         solver.set("rlimit", _SOLVER_STEPS)
-        solver.add(*self._guards(), *self._goes_on[: times - 1], self._takes(exit_, inside, times - 1))
+        solver.add(*self._guards(), *self._stays[:times])
         return bool(solver.check() != self.z3.unsat)
 
     def _guards(self) -> list[Any]:
@@ -150,13 +159,17 @@ class _Unrolling:
         """In that iteration. -1 stands for the time before the loop."""
         turn = turn if self.home.get(op) in self.loop else -1
         if (op, turn) not in self._values:
-            found = self._phi(op, turn) if op.kind is Kind.PHI else self._compute(op, turn)
-            arbitrary = self.z3.BitVec(f"v{len(self._values)}", op.bits, self.context)
-            self._values[op, turn] = arbitrary if found is None else self.z3.simplify(found)
+            self._depth += 1
+            found = None if self._depth > _DEEPEST else (self._phi if op.kind is Kind.PHI else self._compute)(op, turn)
+            self._depth -= 1
+            name = f"v{len(self._values)}"
+            self._values[op, turn] = self.z3.BitVec(name, op.bits, self.context) if found is None else found
         return self._values[op, turn]
 
     def _phi(self, op: Op, turn: int) -> Any:
         node = self.home[op]
+        if (source := _unsaved(op, self.head)) is not op:
+            return self._sized(source, op.bits, turn)
         arriving = list(zip(op.args, node.predecessors, strict=True))
         if node is self.head and not turn:
             starts = {arg for arg, before in arriving if before not in self.loop}

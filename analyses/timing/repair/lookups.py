@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from analyses.timing.facts import Access, FunctionFacts, Part, Space, Target
 from analyses.timing.repair.local import facts_for_any_caller
+from analyses.timing.repair.safety import why_unsafe
 from analyses.timing.repair.site import Subject, Unrepairable
 from analyses.timing.summands import operands_of, summands
+from lifter.elf import Image
 from lifter.graphs import postorder
 from lifter.ir import Kind, Node, Op, signed, source_of
 from lifter.registers import CF, RSP, Location
@@ -82,7 +84,7 @@ class LookupPlanner:
         if not ops or len({op.args[0] for op in ops}) > 1 or ops[0].kind not in (Kind.LOAD, Kind.STORE):
             raise Unrepairable("a call, a string instruction or a push uses the secret address; only moves are scanned")
         access, pointer = accesses[0], ops[0].args[0]
-        _require_in_bounds(access)
+        _require_in_bounds(self.subject.library.image, accesses)
         aligned = all(_is_aligned(target, min(access.size, 8)) for target in access.targets)
         kinds = {op.kind for op in ops}
         lookup = Lookup((), access.size, Kind.LOAD in kinds, Kind.STORE in kinds, aligned)
@@ -183,18 +185,12 @@ def _same_indices(access: Access, general: Access) -> bool:
     return all(part[:3] == other[:3] for part, other in pairs if part.secret and not part.is_pointer)
 
 
-def _require_in_bounds(access: Access) -> None:
-    for region, low, high, _, in_bounds in access.targets:
-        if high - low >= LARGEST_TABLE and not in_bounds:
-            raise Unrepairable("no bound on the address is known, so there is no table to scan")
-        if not in_bounds:
-            raise Unrepairable(f"scanning the table is not proven safe: {bounds_advice(region.space, region.name)}")
-
-
-def bounds_advice(space: Space, name: str) -> str:
-    if space is Space.ARGUMENT and name.isidentifier():
-        return f"give a `size` for `{name}` in the policy that covers it"
-    return "it may lie outside its object"
+def _require_in_bounds(image: Image, accesses: tuple[Access, ...]) -> None:
+    if any(target.high - target.low >= LARGEST_TABLE and not target.in_bounds for target in accesses[0].targets):
+        raise Unrepairable("no bound on the address is known, so there is no table to scan")
+    for access in accesses:
+        if advice := why_unsafe(image, access):
+            raise Unrepairable(f"scanning the table is not proven safe: {advice}")
 
 
 def _is_aligned(target: Target, size: int) -> bool:

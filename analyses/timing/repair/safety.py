@@ -7,8 +7,7 @@ analysis of the linearised code, where no range rests on the branch any more, mu
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from analyses.timing.facts import FunctionFacts, Space
-from analyses.timing.repair.lookups import bounds_advice
+from analyses.timing.facts import Access, FunctionFacts, Space
 from analyses.timing.repair.regions import Forms, Regions
 from lifter.elf import Image
 from lifter.ir import Kind, Node, Op
@@ -64,21 +63,24 @@ def _is_thread_local(pointer: Op) -> bool:
     return pointer.kind is Kind.ADD and [arg.kind for arg in pointer.args] == [Kind.THREAD, Kind.CONST]
 
 
-def _is_mapped(image: Image, start: int, end: int, store: bool) -> bool:
-    segment = image.segment_at(start)
-    if segment is None or end > segment.address + segment.size:
-        return False
-    return not store or (segment.writable and not image.is_read_only(start, 1))
+def why_unsafe(image: Image, access: Access) -> str | None:
+    """None if it may be made at any of its addresses."""
+    for region, low, _, _, in_bounds in access.targets:
+        if not in_bounds and region.space is Space.ARGUMENT and region.name.isidentifier():
+            return f"give a `size` for `{region.name}` in the policy that covers it"
+        if not in_bounds:
+            return "it may lie outside its object"
+        if access.store and region.space is Space.DATA and image.is_read_only(low, 1):
+            return "it may lie in read-only data"
+    return None
 
 
 def objection(image: Image, facts: FunctionFacts, risk: Risk) -> str | None:
     if risk.aborts:
-        return (
-            f"running both sides might reach the abort at {risk.origin:#x}" if risk.address in facts.reached else None
-        )
+        is_reached = risk.address in facts.reached
+        return f"running both sides might reach the abort at {risk.origin:#x}" if is_reached else None
     for access in facts.accesses.get(risk.address, ()):
-        for region, low, high, _, in_bounds in access.targets:
-            if not in_bounds or (region.space is Space.DATA and not _is_mapped(image, low, high + 1, access.store)):
-                what = f"the {'store' if access.store else 'load'} at {risk.origin:#x}"
-                return f"running both sides is not proven safe for {what}: {bounds_advice(region.space, region.name)}"
+        if advice := why_unsafe(image, access):
+            what = f"the {'store' if access.store else 'load'} at {risk.origin:#x}"
+            return f"running both sides is not proven safe for {what}: {advice}"
     return None

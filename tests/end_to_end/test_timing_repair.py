@@ -1,0 +1,39 @@
+"""Debian's table-based ciphers, repaired. `bench.ciphers --verify` does the same for all of them in every mode."""
+
+import pytest
+
+from tests.support.policies import NETTLE_TABLES, TOMCRYPT_TABLES, policy_file
+from tests.support.process import run_stanch
+from tests.support.repairing import changed_results, leaking
+from tests.support.upstream import nettle_suite
+
+NETTLE, TOMCRYPT = "libnettle.so.8", "libtomcrypt.so.1"
+
+
+def some(functions, *ciphers):
+    return {name: table for name, table in functions.items() if any(cipher in name for cipher in ciphers)}
+
+
+RUNS = [
+    (NETTLE, "total-time", some(NETTLE_TABLES, "camellia", "twofish", "des", "arcfour")),
+    (NETTLE, "address", some(NETTLE_TABLES, "twofish", "arcfour")),
+    (TOMCRYPT, "cache-line", some(TOMCRYPT_TABLES, "rijndael", "kasumi", "des")),
+]
+
+
+@pytest.mark.parametrize(("soname", "attacker", "functions"), RUNS, ids=[f"{run[0]}-{run[1]}" for run in RUNS])
+def test_results_stay_and_traces_agree(hardened, soname, attacker, functions):
+    copy = hardened(soname, "--timing", attacker, "--spectre", "off", "--policy", policy_file(functions))
+    assert changed_results(copy.original, copy.path, functions, functions, count=10) == []
+    # Tracing a key schedule takes many seconds, and each encryption runs one first.
+    traced = [name for name in functions if name.endswith("crypt") and "twofish" not in name]
+    assert leaking(copy.original, functions, attacker, traced, secrets=(0, 2, 3))
+    assert leaking(copy.path, functions, attacker, traced, secrets=(0, 2, 3)) == set()
+
+
+def test_nettle_passes_its_own_tests_and_the_gate_under_default_options(hardened):
+    policy = ("--policy", policy_file(NETTLE_TABLES))
+    copy = hardened(NETTLE, *policy, *(word for name in NETTLE_TABLES for word in ("--function", name)))
+    assert {finding["status"] for finding in copy.report["findings"]} == {"repaired"}
+    assert nettle_suite().failures(copy.path) == {}
+    assert run_stanch("check", copy.path, *policy, "--function", "nettle_arcfour_*").returncode == 0
