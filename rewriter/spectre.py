@@ -5,7 +5,7 @@ from dataclasses import replace
 from analyses.spectre.mask_planner import plan_masks
 from analyses.spectre.plan import Protection
 from analyses.spectre.planner import plan_fences
-from analyses.spectre.program import Program, reduce_program
+from analyses.spectre.program import Program
 from rewriter.additions import Additions, Copy
 from rewriter.fences import apply_fences
 from rewriter.masks import apply_masks
@@ -21,8 +21,7 @@ def protect(program: Program, repair: str, additions: Additions, jobs: int) -> t
         }
         # Masking changes no convention.
         library = replace(library, functions=library.functions | masked, image=additions.overlay(library.image))
-        unchanged = {address: skeleton for address, skeleton in program.skeletons.items() if address not in masked}
-        program = reduce_program(library, program.skeletons, jobs, unchanged)
+        program = program.edited(library, masked, jobs)
     plan = {address: Protection() for address in masking} | plan_fences(program)
     copies = {address: apply_fences(library.functions[address], plan[address]) for address in sorted(plan)}
     inner, outer = sum(len(part.fences) for part in plan.values()), sum(part.outer_fence for part in plan.values())

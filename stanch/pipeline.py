@@ -144,8 +144,7 @@ def _protect_from_spectre(run: _Run) -> None:
         run.progress("planning Spectre protection")
         unedited = {address: found for address, found in run.program.skeletons.items() if address not in run.copies}
         program = reduce_program(run.library, run.analysis.scope | run.copies.keys(), run.options.jobs, unedited)
-        # Masks are planned for transient values only.
-        repair = "fence" if run.options.spectre == "sni" else run.options.spectre_repair
+        repair = run.options.spectre_repair
         copies, note = protect(_with_knowledge(run, program), repair, run.additions, run.options.jobs)
         run.copies |= copies
         run.notes.append(note)

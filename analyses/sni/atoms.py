@@ -6,7 +6,7 @@ from analyses.sni.equations import PUBLIC, Atom, Atoms, Equations
 from analyses.sni.solvable import Backward, Bits, equation, ones, renamed
 from analyses.spectre.canary import is_canary
 from lifter.elf import Image
-from lifter.ir import Body, FlagRule, Kind, Op, source_of
+from lifter.ir import Body, FlagRule, Kind, Op
 
 _CONSTANT = {Kind.CONST, Kind.ADDRESS, Kind.THREAD}
 _LEAVES = {Kind.ENTRY, Kind.PHI, Kind.LOAD, Kind.LOAD_RANGE, Kind.RESULT}
@@ -44,7 +44,7 @@ class AtomTable:
         return self._found[key]
 
     def finish(self) -> dict[Op, Atoms]:
-        """Follows each phi to its arguments. Returns, for each leaf, the atoms that change with it."""
+        """Follows each phi to its arguments. Returns, for each leaf and each mask, the atoms that depend on it."""
         # A loop that shifts a value would bring up new masks turn after turn, so only the first ones are kept apart.
         self._follow_phis({mask for op, mask in self.bits if op.kind is Kind.PHI})
         self._whole_phis = True
@@ -54,8 +54,8 @@ class AtomTable:
         for atom in range(len(self.bits) - 1, PUBLIC, -1):
             for premise in self.equations.premises[atom]:
                 changing[premise] |= changing[atom]
-            if not self.equations.premises[atom]:
-                leaf = self.bits[atom].op
+            leaf = self.bits[atom].op
+            if leaf.kind is Kind.MASKED or not self.equations.premises[atom]:
                 by_leaf[leaf] = by_leaf.get(leaf, 0) | changing[atom]
         return by_leaf
 
@@ -82,8 +82,9 @@ class AtomTable:
         return None if first is op else Bits(first, mask)
 
     def _shape(self, op: Op, depth: int) -> Hashable:
-        op = source_of(op)
-        vague = op.kind is Kind.OPAQUE or op.detail in (FlagRule.RESULT, FlagRule.OTHER)
+        while op.kind is Kind.RESTORED or (op.kind is Kind.LOAD and len(op.args) == 2 and op.args[1].bits <= op.bits):
+            op = op.args[1]
+        vague = op.kind in (Kind.OPAQUE, Kind.MASKED) or op.detail in (FlagRule.RESULT, FlagRule.OTHER)
         if not depth or vague or not op.args or op.kind in _LEAVES or op in self.unexplained:
             return op
         detail = op.detail.value // 2 if op.kind is Kind.CONDITION and depth == _COMPARED_DEPTH else op.detail
@@ -121,7 +122,7 @@ def _unexplained(body: Body) -> set[Op]:
             kind, args = op.kind, op.args
             if kind is Kind.RESTORED or (kind is Kind.LOAD and len(args) == 2):
                 height = heights.get(args[1], 0)
-            elif kind in (Kind.ADD, Kind.SUB) and args[1].kind is Kind.CONST:
+            elif kind is Kind.MASKED or (kind in (Kind.ADD, Kind.SUB) and args[1].kind is Kind.CONST):
                 height = heights.get(args[0], 0)
             elif kind in _LEAVES or not op.bits:
                 continue

@@ -3,14 +3,14 @@
 A wrong path computes from what it loads, which `sct` follows already, and from what was held when it began. So each
 transmitter's operand is traced back, as an expression, to every point where a wrong path may begin: a branch, or a call
 that may return on one. Unless the operand is known there, it is exposed. This is Declassiflow's property 1, and a cut
-of the graph is a set of fences at or behind the frontiers.
+of the graph is a set of fences at or behind the frontiers. A masked value is exposed only where the flag is blind.
 
 What a function needs of its arguments joins its summary, so its callers enforce that, as for a pseudo transmitter.
 """
 
 from collections.abc import Iterator, Mapping
 
-from analyses.sni.equations import PUBLIC, Atom
+from analyses.sni.equations import PUBLIC, Atom, as_set
 from analyses.sni.knowledge import Knowledge
 from analyses.sni.outline import Edge, Outline
 from analyses.spectre.facts import GLOBALS, WRONG_PATH, Exposed, Fact, Global
@@ -80,9 +80,12 @@ class ExposureGraph(FlowGraph):
 
     def _exposed(self, index: int, atom: Atom) -> list[Link]:
         """In terms of the facts at the start of a segment. What it loads is for `sct` to judge."""
-        changed, links = self._steps[index].changed, []
+        step, links = self._steps[index], []
+        changed = (step.changed | step.masked) & ~as_set(list(step.masks))
         for part in self._outline.equations.without(atom, changed if index else -1) if atom != PUBLIC else ():
-            if not changed >> part & 1:
+            if part in step.masks:
+                links.append(Link(self._node(index, self._segments[index].masks[step.masks[part]]), 0))
+            elif not changed >> part & 1:
                 links.append(Link(self._node(index, Exposed(part)), 0))
             elif self._outline.unexplained >> part & 1:
                 links.append(Link(self._node(index, WRONG_PATH), 0))

@@ -50,6 +50,10 @@ class Step:
     """By its phis, or by the call before it."""
     changed: Atoms = 0
     """By its own loads."""
+    masks: dict[Atom, int] = field(default_factory=dict)
+    """The atoms of the values that it masks, each with the mask's address."""
+    masked: Atoms = 0
+    """Those and what is computed from them."""
     reveals: Atoms = 0
     transmits: dict[Atom, list[tuple[LeakKind, int]]] = field(default_factory=dict)
     """Up to its first fence."""

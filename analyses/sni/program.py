@@ -4,8 +4,9 @@ Callees come first, to tell their callers what they are bound to reveal. Then ca
 that cannot be entered from outside what all of them know about its arguments.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from typing import ClassVar
 
 from analyses.findings import Leak, LeakKind
 from analyses.sni.calls import Disclosure, KnownBits, disclosure, effect, known_bits, within
@@ -18,6 +19,7 @@ from analyses.sni.symbolic import explore, is_worth_asking
 from analyses.spectre.flow import FlowGraph
 from analyses.spectre.program import Program
 from analyses.spectre.summary import Summary
+from lifter.library import Library
 from lifter.parallel import parallel_map
 from lifter.solver import settle
 
@@ -27,15 +29,23 @@ class KnowingProgram(Program):
     outlines: dict[int, Outline]
     inference: "Inference"
     secret_sites: set[int]
+    masks_last: ClassVar[bool] = False
 
     def graph(self, address: int, summaries: Mapping[int, Summary]) -> FlowGraph:
         knowledge = self.inference.knowledge[address]
         return ExposureGraph(self.skeletons[address], summaries, self.outlines[address], knowledge)
 
+    def edited(self, library: Library, changed: Container[int], jobs: int) -> "KnowingProgram":
+        return _knowing(Program.edited(self, library, changed, jobs), self.secret_sites, jobs, self)
+
 
 def add_knowledge(program: Program, leaks: Iterable[Leak], jobs: int, earlier: Program | None = None) -> KnowingProgram:
     """`leaks` are the timing checker's. What has not been edited since an `earlier` program is not reduced again."""
     secret_sites = {leak.address for leak in leaks if leak.kind in (LeakKind.SECRET_ADDRESS, LeakKind.SECRET_BRANCH)}
+    return _knowing(program, secret_sites, jobs, earlier)
+
+
+def _knowing(program: Program, secret_sites: set[int], jobs: int, earlier: Program | None) -> KnowingProgram:
     library = program.library
     outlines, paths = {}, {}
     if isinstance(earlier, KnowingProgram):

@@ -52,6 +52,10 @@ class _Reducer:
         for leaf, atoms in self.table.finish().items():
             if leaf.kind in (Kind.PHI, Kind.RESULT):
                 self.homes[leaf].changed_on_arrival |= atoms
+            elif leaf.kind is Kind.MASKED:
+                self.homes[leaf].masked |= atoms
+                own = (atom for atom in registers.members(atoms) if self.table.bits[atom].op is leaf)
+                self.homes[leaf].masks |= dict.fromkeys(own, leaf.address)
             elif leaf.kind is not Kind.ENTRY:
                 self.homes[leaf].changed |= atoms
         for node, arriving in edges.items():

@@ -84,6 +84,8 @@ def equation(op: Op, mask: int) -> tuple[list[Bits], Backward]:
             return [Bits(arg, mask) for arg in args], Backward.NEVER
         case Kind.SELECT:
             return [Bits(args[0]), Bits(args[1], mask), Bits(args[2], mask)], Backward.NEVER
+        case Kind.MASKED:  # a copy on the right path, but with atoms of its own, as it differs on a wrong one
+            return [Bits(args[0], mask)], Backward.ALWAYS
         case Kind.INSERT:
             lowest, width = op.detail
             kept, new = mask & ~(ones(width) << lowest), mask >> lowest & ones(width)

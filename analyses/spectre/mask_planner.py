@@ -71,7 +71,8 @@ class _Planner:
         for address, sites in self.for_callers.items():
             plan[address].fences = sorted(point_of(self.program.skeletons[address], site) for site in sites)
         for address, needs in self.needs.items():
-            plan[address].masks = place_masks(self.program.library, self.program.library.functions[address], needs)
+            library = self.program.library
+            plan[address].masks = place_masks(library, library.functions[address], needs, self.program.masks_last)
         return {address: plan[address] for address in sorted(plan) if plan[address] != Masking()}
 
     def _choose(self, address: int) -> Iterator[int]:
@@ -80,7 +81,7 @@ class _Planner:
             self.program.untrusted[address],
             self.unavoidable[address],
         )
-        graph, causes = FlowGraph(skeleton, self.summaries), OWN | self.inherited[address]
+        graph, causes = self.program.graph(address, self.summaries), OWN | self.inherited[address]
         if address in self.blinding and self.program.callers[address]:
             graph.result_links()  # callers could not mask what it returns
         needs, passed_on = Needs(), []

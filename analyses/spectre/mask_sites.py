@@ -55,15 +55,18 @@ def _operands(code: bytes) -> _Operands:
     return _Operands(pointers, values, any(used.access in READING for used in accesses))
 
 
-def place_masks(library: Library, function: Function, needs: Needs) -> dict[Before, list[Location]]:
-    """Walks the function once, leaving out registers that an earlier mask has already made stable."""
+def place_masks(library: Library, function: Function, needs: Needs, lasting: bool) -> dict[Before, list[Location]]:
+    """Walks the function once, leaving out registers that an earlier mask has already made stable.
+
+    Unless masks are `lasting`, that holds only up to the next branch or call.
+    """
     liveness = library.liveness(function)
     order = liveness.order[::-1]
     loops = graphs.loops(order, liveness.predecessors)
     stable_after: dict[int, Mask] = {}
     masks: dict[int, Mask] = defaultdict(int)
     for label in order:
-        stable = _MASKABLE if label != function.address and label not in liveness.landing_pads else 0
+        stable = _MASKABLE if lasting and label != function.address and label not in liveness.landing_pads else 0
         for before in liveness.predecessors[label]:
             stable &= stable_after.get(before, _MASKABLE)
         stable &= ~_written(library, liveness, loops.get(label, set()))
@@ -75,7 +78,8 @@ def place_masks(library: Library, function: Function, needs: Needs) -> dict[Befo
                     if (at := _free_point(code, live, index, location)) is not None:
                         masks[code[at].address] |= 1 << location
                         stable |= 1 << location
-            stable = _stable_after(library, instruction, stable, needs)
+            lost = not lasting and shape(instruction.code).is_call
+            stable = 0 if lost else _stable_after(library, instruction, stable, needs)
         stable_after[label] = stable
     return {Before(address): list(members(mask)) for address, mask in masks.items()}
 

@@ -1,7 +1,8 @@
 """The functions in scope as skeletons, with what only their callers can tell about them."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from analyses.spectre.facts import INPUTS, stack_word
 from analyses.spectre.flow import FlowGraph, doubt_about
@@ -27,9 +28,16 @@ class Program:
     callers: dict[int, set[int]]
     untrusted: dict[int, int]
     """For each function, a bit for each argument that some caller cannot vouch for as a pointer."""
+    masks_last: ClassVar[bool] = True
+    """Whether a masked value stays safe on a wrong path that begins later."""
 
     def graph(self, address: int, summaries: Mapping[int, Summary]) -> FlowGraph:
         return FlowGraph(self.skeletons[address], summaries)
+
+    def edited(self, library: Library, changed: Container[int], jobs: int) -> "Program":
+        """The same analysis of a library in which some functions have changed."""
+        unchanged = {address: skeleton for address, skeleton in self.skeletons.items() if address not in changed}
+        return reduce_program(library, self.skeletons, jobs, unchanged)
 
     def summarise(self, graph: FlowGraph, fences: Collection[Site]) -> Summary:
         address = graph.skeleton.address

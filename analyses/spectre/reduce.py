@@ -58,6 +58,7 @@ class _Reducer:
         self.pointers = Pointers(body, self._callees)
         self.sizes: dict[StackSlot, int] = {}
         self.frame = Frame(self.pointers.extents, self.sizes)
+        self.stack_was_set = any(op.kind is Kind.NEW_STACK for node in body.nodes if node.depth for op in node.ops)
         self.segments: list[Segment] = []
         self.numbers: dict[Op, int] = {}
         self.defined: dict[Op, tuple[Segment, Origins]] = {}
@@ -194,10 +195,11 @@ class _Reducer:
         image = self.library.image
         if op.kind is Kind.MASKED:
             self.masked.add(op)
+            self.segment.masks[op.address] = self.blind
             self.local[op] = origins = {self.blind: 0} if self._of(op.args[0]) else _NOTHING
             self.defined[op] = self.segment, origins
         elif op.kind is Kind.NEW_STACK:
-            self.segment.new_stack = op.address
+            self.segment.new_stack, self.stack_was_set = op.address, True
             self.blind = self.blind if self._is_poisoned(op.args[0]) else WRONG_PATH
         elif image.is_read_only(op.args[0].detail, 8) and image.read(op.args[0].detail, 8) == POISON:
             self.blind = WAS_BLIND
@@ -208,7 +210,7 @@ class _Reducer:
         return shape(self.instructions[access.address].code).decoded.memory_base in (Register.RSP, Register.NONE)
 
     def _droppable_spills(self) -> Iterator[Slot]:
-        """Once the flag is set, a store by rsp misses its slot, and a reload by rbp finds what lay there before."""
+        """Once the flag is set, a store by rsp misses its slot, and a later reload may find what lay there before."""
         may_be_set = False
         for op in self.body.ops():
             if op.kind is Kind.STORE and op.detail and may_be_set and self._by_rsp(op):
@@ -245,7 +247,7 @@ class _Reducer:
         address = op.args[0]
         if op.kind is Kind.LOAD and self._is_poisoned(address):
             return {self.blind: op.address}
-        if op.kind is Kind.LOAD and op.detail in self.droppable and not self._by_rsp(op):
+        if op.kind is Kind.LOAD and op.detail in self.droppable and (self.stack_was_set or not self._by_rsp(op)):
             return {WRONG_PATH: op.address}
         if op.kind is Kind.LOAD and len(op.args) == 2 and op not in self.body.exposed:
             origins = self._content(self._slot(op.detail, op.bits // 8))

@@ -54,6 +54,8 @@ class Segment:
     stores: dict[Store, int] = field(default_factory=dict)
     """With the address of one that does it. Those after a fence are left out."""
     sinks: list[Sink] = field(default_factory=list)
+    masks: dict[int, Fact] = field(default_factory=dict)
+    """By address, the fact under which each mask fails."""
     new_stack: int | None = None
     """An instruction that sets rsp afresh, and so drops the misspeculation flag."""
     branch: int | None = None
