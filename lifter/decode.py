@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
+from typing import Any
 
 import iced_x86 as iced
 from iced_x86 import FlowControl, Mnemonic, OpAccess, OpKind, Register, RflagsBits
@@ -11,6 +12,10 @@ from iced_x86 import FlowControl, Mnemonic, OpAccess, OpKind, Register, RflagsBi
 from lifter import registers
 from lifter.listing import FIRST_LABEL, Instruction
 from lifter.registers import Location, Mask
+
+
+type Enumerator = Any
+"""One of iced's constants: an integer, whose class only its type stubs have."""
 
 
 class Flow(Enum):
@@ -77,7 +82,7 @@ _INFO = iced.InstructionInfoFactory()
 
 
 @cache
-def locate(register: iced.Register) -> tuple[Location, int] | None:
+def locate(register: Enumerator) -> tuple[Location, int] | None:
     """The location that holds one of iced's registers, and the register's width in bits."""
     full, bits = iced.RegisterExt.full_register(register), 8 * iced.RegisterExt.size(register)
     for first, count, location in (

@@ -4,14 +4,14 @@ import iced_x86 as iced
 from iced_x86 import OpKind, Register
 
 from lifter import registers
-from lifter.decode import locate
+from lifter.decode import Enumerator, locate
 from lifter.ir import Kind
 from lifter.terms import REFERENCE, THREAD, ZERO, Effects, Term, apply, const, insert, low, opaque, read
 
 _HIGH_BYTES = (Register.AH, Register.CH, Register.DH, Register.BH)
 
 
-def register(which: Register) -> Term:
+def register(which: Enumerator) -> Term:
     located = locate(which)
     if located is None:
         return ZERO
@@ -19,7 +19,7 @@ def register(which: Register) -> Term:
     return low(apply(Kind.SHR, 64, read(location), const(8)) if which in _HIGH_BYTES else read(location), bits)
 
 
-def write_register(effects: Effects, which: Register, value: Term) -> None:
+def write_register(effects: Effects, which: Enumerator, value: Term) -> None:
     located = locate(which)
     if located is not None:
         location, bits = located
@@ -46,7 +46,7 @@ def address(decoded: iced.Instruction, used: iced.UsedMemory | None = None) -> T
     return apply(Kind.ADD, 64, THREAD, total) if segment in (Register.FS, Register.GS) else total
 
 
-def memory_bits(size: iced.MemorySize) -> int:
+def memory_bits(size: Enumerator) -> int:
     return 8 * iced.MemorySizeExt.size(size)
 
 

@@ -248,7 +248,7 @@ class PointsTo:
                 self._escape(addresses)
                 continue
             for cell in range(address & -8, address + size, 8):
-                more = values if cell == address else {None}
+                more: Values = values if cell == address else {None}
                 more = self._widened(more, self.stored[cell]) if self.rounds > _EXACT_ROUNDS else more
                 self.changed |= not more <= self.stored[cell]
                 self.stored[cell] |= more
