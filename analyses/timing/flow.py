@@ -119,6 +119,16 @@ class Flow:
             self._escaping[loop] = self._used_outside(loop.nodes)
         return self._escaping[loop]
 
+    @cached_property
+    def _used_in(self) -> dict[Op, list[Node]]:
+        """The other nodes that use each value."""
+        found: dict[Op, list[Node]] = {}
+        for op, node in self.home.items():
+            for arg in op.args:
+                if self.home.get(arg, node) is not node:
+                    found.setdefault(arg, []).append(node)
+        return found
+
     def _used_outside(self, nodes: set[Node]) -> list[Op]:
-        used = (arg for op, node in self.home.items() if node not in nodes for arg in op.args)
-        return [op for op in dict.fromkeys(used) if self.home.get(op) in nodes]
+        ops = (op for node in sorted(nodes, key=lambda node: node.index) for op in (*node.phis, *node.ops))
+        return [op for op in ops if not nodes.issuperset(self._used_in.get(op, ()))]

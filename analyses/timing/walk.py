@@ -71,6 +71,8 @@ class Walk(Blocks):
         if not loop.is_natural or loop in self.endless or _calls(loop):
             return False
         last = counting.last[loop]
+        if loop in counting.bounded and _only_reads_vectors(ops):
+            return False
         return loop not in counting.bounded or (last < _MOST_UNDECIDED and last * len(ops) < _SHORT)
 
     def _unroll(self, loop: Loop, entry: State) -> bool:
@@ -203,6 +205,12 @@ class Walk(Blocks):
                 bits = (wide.maybe | tight.maybe).bit_length()
                 narrowed[phi] = meet(resize(wide, bits), resize(tight, bits), bits) or wide
         return narrowed
+
+
+def _only_reads_vectors(ops: list[Op]) -> bool:
+    """As a pass over a table does. Its iterations have nothing to tell apart."""
+    accesses = [op for op in ops if op.kind is Kind.LOAD or op.kind is Kind.STORE]
+    return bool(accesses) and all(op.kind is Kind.LOAD and op.bits >= 128 for op in accesses)
 
 
 def _calls(loop: Loop) -> bool:

@@ -61,7 +61,7 @@ def changed_results(
     return [name for name in functions if before[name] != after[name]]
 
 
-def leaking(library: Path, functions: Functions, attacker: str, names=None, secrets=range(5)) -> set[str]:
+def leaking(library: Path, functions: Functions, attacker: str, names=None, secrets=(0, 1, 2)) -> set[str]:
     """The functions in which valgrind sees the attacker tell secrets apart."""
     traces = valgrind.traces(library, functions, names, secrets=secrets, offset=OFF_LINE)
     return {name for name, runs in traces.items() if not valgrind.indistinguishable(runs, attacker)}

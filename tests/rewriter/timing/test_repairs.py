@@ -24,7 +24,7 @@ REASONS = {
 }
 CLOSED = [name for name in NAMES if name not in REASONS]
 VOID_SHAPES = ["signs_from_bits", "pick_row", "field_difference", "choose", "assign_if", "ladder_swap", "toy_set_key"]
-RUNS = [(*build, "cache-line") for build in SHAPES_BUILDS] + [("gcc", "-O2", "total-time"), ("clang", "-O2", "address")]
+RUNS = [(*build, attacker) for build, attacker in zip(SHAPES_BUILDS, (*ATTACKERS, "cache-line"), strict=True)]
 
 
 @cache
@@ -48,18 +48,16 @@ def test_every_shape_is_repaired_or_explained(compiler, level, attacker, tmp_pat
 
 def test_the_shapes_leak_before_repair():
     by_latency = {name for name in CLOSED if name.startswith("divide")}
-    assert leaking(sample(), CASES, "address", CLOSED, secrets=range(8)) >= set(CLOSED) - by_latency
+    assert leaking(sample(), CASES, "address", set(CLOSED) - by_latency) == set(CLOSED) - by_latency
 
 
-@pytest.mark.parametrize(("compiler", "level"), SHAPES_BUILDS)
-@pytest.mark.parametrize("attacker", ATTACKERS)
+@pytest.mark.parametrize(("compiler", "level", "attacker"), RUNS)
 def test_reported_shapes_are_repaired_together_with_spectre(compiler, level, attacker, tmp_path):
     functions = read_policy(SHAPES_POLICY)
     repaired = repair(build_shapes(compiler, level).path, functions, tmp_path, attacker, spectre="sct")
     assert (repaired.reasons, repaired.hardening.left_open, repaired.hardening.unknown) == ({}, {}, {})
     assert repaired.changed(VOID_SHAPES) == []
-    if level == "-O2":
-        assert leaking(repaired.path, functions, attacker, SHAPES_KINDS) == set()
+    assert leaking(repaired.path, functions, attacker, SHAPES_KINDS) == set()
 
 
 def new_code(repaired):
