@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from analyses.timing.values import (
     CACHED,
+    DATA,
+    FRAME,
     NULL,
     ZERO,
     Pointer,
@@ -148,6 +150,8 @@ def _other_than(value: Value, excluded: Value, bits: int) -> Value | None:
 def _narrow_pointers(left: Value, right: Value, equal: bool | None, gap: int) -> tuple[Value, Value] | None:
     first, second = sole_pointer(left), sole_pointer(right)
     if not (first and second and first.base == second.base):
+        if right == ZERO and equal and first and first.base in (DATA, FRAME) and not first.step:
+            return None
         if right == ZERO and equal is not None:
             rest = tuple(each for each in left.pointers if each.base != NULL)
             return constant(0) if equal else left._replace(pointers=rest or left.pointers), right

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 
 from analyses.timing.values import Value, anything
-from lifter.ir import Body, Kind, Op
-from lifter.registers import RAX, Location
+from lifter.ir import Body, Convention, Kind, Op, source_of
+from lifter.registers import ABI_RESULTS, RAX, Location
 from lifter.solver import settle
 
 
@@ -30,15 +30,17 @@ def as_demanded(value: Value | None, bits: int, demand: Demand) -> Value:
     return anything(bits, bool(value.secret)) if demand is Demand.SECRECY else value
 
 
-def demands(body: Body, of_callee: Callable[[Op, Location], Demand], results_are_read: bool) -> dict[Op, Demand]:
-    """Without `results_are_read`, the result registers are just those that the ABI allows."""
+def demands(body: Body, own: Convention, of_callee: Callable[[Op, Location], Demand]) -> dict[Op, Demand]:
     ops = list(body.ops())[::-1]
+    saves = {op.args[1]: op for op in ops if op.kind is Kind.STORE and op.detail and _is_kept(op.args[1], own)}
     found = dict.fromkeys((*ops, *body.leaves), Demand.NOTHING)
     for anchor in body.frame:
         found[anchor] = Demand.CONTROL
 
     def visit(op: Op) -> Iterator[Op]:
-        for arg, demand in _needs(op, found[op], of_callee, results_are_read):
+        if op.kind is Kind.STORE and saves.get(op.args[1]) is op:
+            return
+        for arg, demand in _needs(op, found[op], own, of_callee):
             if demand > found[arg]:
                 found[arg] = demand
                 if arg.args:
@@ -48,8 +50,13 @@ def demands(body: Body, of_callee: Callable[[Op, Location], Demand], results_are
     return found
 
 
+def _is_kept(value: Op, own: Convention) -> bool:
+    """A register that is saved only to be given back."""
+    return value.kind is Kind.ENTRY and isinstance(value.detail, int) and bool(own.restores >> value.detail & 1)
+
+
 def _needs(
-    op: Op, own: Demand, of_callee: Callable[[Op, Location], Demand], results_are_read: bool
+    op: Op, own: Demand, convention: Convention, of_callee: Callable[[Op, Location], Demand]
 ) -> Iterator[tuple[Op, Demand]]:
     kind, args = op.kind, op.args
     if kind in _EFFECTS:
@@ -60,9 +67,11 @@ def _needs(
         yield from ((arg, Demand.CONTROL) for arg in args[:2])
         yield from ((arg, of_callee(op, at)) for at, arg in zip(op.detail.registers[1:], args[2:], strict=False))
     elif kind is Kind.RETURN:
+        by_the_abi = not ABI_RESULTS & ~convention.results  # rather than because some caller reads them all
         for at, arg in zip(op.detail, args, strict=True):
-            is_left_over = arg.kind in (Kind.ENTRY, Kind.PHI) and not results_are_read
-            yield arg, Demand.SECRECY if at != RAX and is_left_over else Demand.VALUE
+            is_left_over = by_the_abi and at != RAX and source_of(arg).kind in (Kind.ENTRY, Kind.PHI, Kind.RESULT)
+            if convention.results >> at & 1:
+                yield arg, Demand.SECRECY if is_left_over else Demand.VALUE
     elif kind is Kind.RESTORED:
         yield args[1], own
     elif own:

@@ -176,17 +176,15 @@ class Site:
 
 
 def arguments_of(name: str) -> tuple[Location, ...]:
-    """The registers that an import may take. Unless it is variadic, a summary needs only the first three."""
-    return (
-        ()
-        if never_returns(name)
-        else ARGUMENTS[:3]
-        if name in SUMMARIES and not name.endswith(("syscall", "printf", "printf_chk"))
-        else ARGUMENTS
-    )
+    """The registers that an import may take. Unless it is variadic, a summary needs at most the first three."""
+    if never_returns(name):
+        return ()
+    if name not in SUMMARIES or name.endswith(("syscall", "printf", "printf_chk")):
+        return ARGUMENTS
+    return ARGUMENTS[: SUMMARIES[name].keywords.get("arguments", 3)]
 
 
-def _each(names: str, rule: Callable[..., Value], **how: object) -> dict[str, Callable[[Site], Value]]:
+def _each(names: str, rule: Callable[..., Value], **how: object) -> dict[str, partial[Value]]:
     return dict.fromkeys(names.split(), partial(rule, **how))
 
 

@@ -28,7 +28,7 @@ class Programs:
             calls = {call.address: callees for call, callees in self.library.calls(body.function)}
             finished, self._guesses[function] = set(self._programs), {}
             while True:  # in a recursion, what a function needs of its arguments rests on itself
-                needed = demands(body, partial(self.demand, calls), function not in self.library.entries)
+                needed = demands(body, self.library.conventions[function], partial(self.demand, calls))
                 program = Program(body, needed)
                 found = {at: needed[leaf] for at, leaf in program.registers.items()}
                 if function not in self._recursive or found == self._guesses[function]:

@@ -6,7 +6,7 @@ from functools import partial
 from analyses.findings import LeakKind
 from analyses.timing.binding import Binding, Footprint, Summary
 from analyses.timing.contracts import Contracts
-from analyses.timing.demand import as_demanded
+from analyses.timing.demand import Demand, as_demanded
 from analyses.timing.extents import inputs_of, reach_of_callee
 from analyses.timing.flow import Flow
 from analyses.timing.interpreter import Interpreter
@@ -24,7 +24,7 @@ from analyses.timing.walk import Walk
 from lifter.calls import Callees, never_returns
 from lifter.ir import Kind, Op
 from lifter.library import Library
-from lifter.registers import ARGUMENTS, RAX, RDX, ZMM0, Location, width
+from lifter.registers import ABI_RESULTS, ARGUMENTS, RAX, Location, members, width
 from lifter.solver import BudgetSpent
 
 type Results = dict[Location, Value]
@@ -188,9 +188,8 @@ class Session:
         if function == self._active[-1] and self._starts_over(interpreter, call):
             return None
         if self._active.count(function) >= _MOST_REENTRIES or len(self._active) >= _DEEPEST:
-            return _cut_recursion(
-                interpreter, call, [at for at in passed if self.programs.needs(function, at)], self.variants.pinned
-            )
+            needs = {at: self.programs.needs(function, at) for at in passed}
+            return _cut_recursion(interpreter, call, needs, self.variants.pinned)
         stack = interpreter.values[call.args[1]]
         if flow.home[call] in flow.in_loop and self.programs.weights.get(function, 0) > _HEAVY:
             passed = _without_counters(flow, call, passed)
@@ -217,7 +216,7 @@ def _call_import(interpreter: Interpreter, call: Op, name: str) -> Results | Non
     result = SUMMARIES.get(name, Site.foreign)(Site(interpreter, call, name, arguments_of(name)))
     if name in SUMMARIES or not result.secret:
         return {RAX: result}
-    return {at: anything(width(at), True) for at in (RAX, RDX, ZMM0, ZMM0 + 1)}
+    return {at: anything(width(at), True) for at in members(ABI_RESULTS)}
 
 
 def _without_counters(flow: Flow, call: Op, passed: Results) -> Results:
@@ -230,15 +229,17 @@ def _without_counters(flow: Flow, call: Op, passed: Results) -> Results:
     return vague
 
 
-def _cut_recursion(interpreter: Interpreter, call: Op, used: list[Location], pinned: set[int]) -> Results:
-    """With no secret in its reach the call leaks nothing and hands none back."""
-    site, objects = Site(interpreter, call, "itself", used), interpreter.objects
+def _cut_recursion(interpreter: Interpreter, call: Op, needs: dict[Location, Demand], pinned: set[int]) -> Results:
+    """If no secret is in reach of its addresses and branches, the call leaks nothing. It may still hand one back."""
+    site = Site(interpreter, call, "itself", [at for at, demand in needs.items() if demand > Demand.SECRECY])
+    objects, passed = interpreter.objects, zip(call.detail.registers, call.args[1:], strict=False)
     if site.is_given_secret() or objects.secrecy(interpreter.memory, DATA, -1):
         interpreter.record.unknown = f"the timing analysis does not follow the recursion at {call.address:#x}"
-    site.overwrite_arguments(False)
+    mixes_secret = any(needs[at] and interpreter.values[arg].secret for at, arg in passed)
+    site.overwrite_arguments(mixes_secret)
     changed = ~sum(span(word + objects.bias[DATA], word + objects.bias[DATA] + 8) for word in pinned)
     objects.write(interpreter.memory, DATA, Contents(written=changed, nonzero=changed), call)
-    return {}
+    return {at: anything(width(at), mixes_secret) for at in members(ABI_RESULTS)}
 
 
 def _argument(walk: Walk, index: int) -> Value | None:

@@ -35,7 +35,9 @@ def sample(dice, bits, limit=None):
     start = dice.choice([0, 1, 63, 1 << bits - 1, -1, -64, dice.getrandbits(bits)])
     spread = dice.choice([0, 1, 3, 8, bits])
     step = 1 << dice.choice([0, 0, 2])
-    numbers = [(start + step * (dice.getrandbits(spread) - dice.getrandbits(1))) % (limit or 1 << bits) for _ in range(3)]
+    numbers = [
+        (start + step * (dice.getrandbits(spread) - dice.getrandbits(1))) % (limit or 1 << bits) for _ in range(3)
+    ]
     first, second = numbers[0], numbers[dice.randrange(2)]
     value = join(constant(numbers[0]), constant(numbers[1]))
     value = dice.choice([join, join, widen])(value, constant(numbers[2]))

@@ -23,7 +23,9 @@ def flows(compiler="gcc", level="-O2"):
 
 
 def leaking(path, functions, **options):
-    return {lifted(path).name(entry) for leak in verdict(path, functions, **options).leaks for entry in leak.entry_points}
+    return {
+        lifted(path).name(entry) for leak in verdict(path, functions, **options).leaks for entry in leak.entry_points
+    }
 
 
 @pytest.mark.parametrize(("compiler", "level"), SHAPES_BUILDS)

@@ -1,11 +1,24 @@
 """Debian's libraries, with valgrind as the ground truth."""
 
+from collections import Counter
+
 import pytest
 
-from tests.analyses.timing.analysed import verdict
+from lifter.decode import Flow, shape
+from tests.analyses.timing.analysed import lifted, verdict
 from tests.support import policies
 from tests.support.system import system_library
 from tests.support.valgrind import differing, executed, memcheck, traces
+
+
+def leaks_in(runs, straight):
+    """Only a branch can part two traces. In the arm of a secret one, the n-th accesses of two runs do not pair up."""
+    counts = [Counter(access.instruction for access in run.accesses) for run in runs]
+    return {
+        address
+        for address, kind in differing(runs).items()
+        if (address not in straight if kind == "secret-branch" else len({count[address] for count in counts}) == 1)
+    }
 
 
 @pytest.mark.parametrize(
@@ -18,8 +31,10 @@ def test_every_leak_is_found_and_nine_in_ten_findings_are_real(soname, functions
     result = verdict(path, functions)
     found = {leak.address for leak in result.leaks}
     runs = traces(path, functions)
-    real = {address for each in runs.values() for address in differing(each)}
-    real |= {address for each in memcheck(path, functions).values() for address in each}
+    code = (each for function in lifted(path).functions.values() for each in function.instructions())
+    straight = {each.address for each in code if shape(each.code).flow is Flow.NEXT}
+    undefined = {address for each in memcheck(path, functions).values() for address in each}
+    real = undefined.union(*(leaks_in(each, straight) for each in runs.values()))
     ran = found & {address for each in runs.values() for address in executed(each)}
     print(f"{soname}: {len(real)} real, {len(real - found)} missed, {len(ran)} findings ran, {len(ran - real)} false")
     assert not result.unknown
