@@ -60,8 +60,8 @@ def _inputs(op: Op, depth: int) -> list[Op] | None:
         return []
     if depth == 0 or op.bits > 64:
         return None
-    if kind in (Kind.RESTORED, Kind.MASKED) or (kind is Kind.LOAD and len(args) == 2):
-        return args[-1:]
+    if kind is Kind.RESTORED or (kind is Kind.LOAD and len(args) == 2):
+        return args[1:]
     if kind is Kind.SELECT and (compared := comparison(args[0])):
         return [*args[1:], *_sides(compared)]
     modelled = kind in _BINARY or kind in (Kind.LOW, Kind.EXTEND) or (kind in _SHIFTS and args[1].kind is Kind.CONST)

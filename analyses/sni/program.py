@@ -53,7 +53,9 @@ def _knowing(program: Program, secret_sites: set[int], jobs: int, earlier: Progr
         outlines = {at: found for at, found in earlier.outlines.items() if at in same}
         paths = {at: found for at, found in earlier.inference.paths.items() if at in same}
     missing = [address for address in program.skeletons if address not in outlines]
-    made = parallel_map(lambda at: outline(library, library.ssa(library.functions[at]), secret_sites), missing, jobs)
+    made = parallel_map(
+        lambda at: outline(library, library.ssa(library.functions[at], masks=True), secret_sites), missing, jobs
+    )
     outlines |= zip(missing, made, strict=True)
     shared = {part.name: getattr(program, part.name) for part in fields(Program)}
     inference = Inference(program, outlines, paths)

@@ -1,9 +1,9 @@
 """Declassiflow's symbolic step: paths that the control-flow graph has and no run takes.
 
 The paper executes the whole function for each variable and region. We look only at a function that would be left with
-a fence in a loop, and ask two small questions about a branch, once for each way into its block:
+protection in a loop, and ask two small questions about a branch, once for each way into its block:
 
-- Can it go this way, given the branches that dominate that way in? If not, knowledge need not hold there (figures 4, 11).
+- Can it go this way, given the branches before? If not, knowledge need not hold there (figures 4 and 11).
 - Where it leaves a loop, are the two sides it compared a fixed distance apart? Then one reveals the other, as the turns
   of `for (i = 0; i < n; i++)` reveal `n`.
 
@@ -34,7 +34,7 @@ _DISTANCES |= {Condition.A: 1, Condition.G: 1, Condition.B: -1, Condition.L: -1}
 
 
 class _Question(NamedTuple):
-    """Whether `edge` can be taken in none of these cases, or, given a `distance`, only with its sides that far apart."""
+    """Whether `edge` is never taken in these cases or, given a `distance`, only with its sides that far apart."""
 
     edge: Edge
     outcome: Comparison

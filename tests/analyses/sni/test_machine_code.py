@@ -128,6 +128,18 @@ CASES = {
             xor eax, eax
         1:  ret
     """,
+    "a callee's wrong path goes on to load a variable": """
+            call branching
+            mov rax, [rip + variable]
+            transmit rax        # leaks
+            ret
+        branching: test esi, esi
+            jz 1f
+            nop
+        1:  ret
+            .data
+        variable: .quad 0
+    """,
     "a callee's constants are no secret": """
             call choosing
             transmit rax

@@ -102,7 +102,8 @@ def test_hardened_programs_hide_what_their_right_paths_hide(tmp_path, subtests):
             original, hardened = build_assembly(Writer(seed).program()).path, tmp_path / f"{seed}.so"
             leaks = telling_apart(original)
             leaking += bool(leaks)
-            report = stanch.harden(original, hardened, spectre="sni", timing="off", jobs=1).files[0]
-            assert set(map(hex, leaks)) <= {finding.address for finding in report.findings}
-            assert not telling_apart(hardened)
+            for repair in ("fence", "mask"):
+                report = stanch.harden(original, hardened, spectre="sni", spectre_repair=repair, timing="off", jobs=1)
+                assert set(map(hex, leaks)) <= {finding.address for finding in report.files[0].findings}
+                assert not telling_apart(hardened)
     assert leaking >= len(SEEDS) // 2

@@ -16,7 +16,7 @@ OPTIONS = {"spectre": "sni", "timing": "off", "jobs": 1}
 @pytest.mark.parametrize("name", ["rounds", "network", "stream"])
 def test_no_fence_is_left_in_an_inner_loop(name, compiler, tmp_path):
     original = build_library(ROOT / "samples" / "sni" / f"{name}.c", compiler=compiler).path
-    report = stanch.harden(original, tmp_path / original.name, **OPTIONS).files[0]
+    report = stanch.harden(original, tmp_path / original.name, spectre_repair="fence", **OPTIONS).files[0]
     assert {finding.status for finding in report.findings} == {"repaired"}
 
     library = lift(load_image((tmp_path / original.name).read_bytes()))
