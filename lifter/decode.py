@@ -13,7 +13,6 @@ from lifter import registers
 from lifter.listing import FIRST_LABEL, Instruction
 from lifter.registers import Location, Mask
 
-
 type Enumerator = Any
 """One of iced's constants: an integer, whose class only its type stubs have."""
 

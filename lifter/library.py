@@ -57,8 +57,9 @@ class Library:
         code = [i for block in blocks for i in block.instructions if i.code not in (ENDBR64, b"\x0f\xae\xe8")]
         code = [i for i in code if shape(i.code).decoded.mnemonic != Mnemonic.NOP]  # what an isolation gate reads as
         target = code[0].reference if len(code) == 1 and shape(code[0].code).flow is Flow.JUMP else None
-        moved = target is not None and self.image.segment_at(target) is not self.image.segment_at(min(self.functions))
-        return target if moved and target in self.functions and target is not None else 0
+        if target is None or target not in self.functions:
+            return 0
+        return 0 if self.image.segment_at(target) is self.image.segment_at(next(iter(self.functions))) else target
 
     def callees(self, instruction: Instruction) -> Callees:
         callees = self._named.resolve(instruction)

@@ -41,7 +41,7 @@ class Router:
         if flow is Flow.CALL and transfer.reference == end_of(transfer):
             return _push_address(transfer.reference)
         direct = flow in (Flow.CALL, Flow.JUMP)
-        if direct and transfer.reference in self._copied:
+        if direct and transfer.reference is not None and transfer.reference in self._copied:
             return (Line(transfer.code, self.destination(transfer.reference)),)
         # After a call that does not return, speed is no matter, and the self-check must still see that it does not.
         if self._stubbed and not (is_cut_short(block) and transfer is block.instructions[-1]):

@@ -36,7 +36,7 @@ class Tables:
         users = defaultdict(list)
         for table in function.tables:
             users[table.address].append(table)
-        bases = {}
+        bases: dict[int, int] = {}
         for group in users.values():
             table = max(group, key=lambda each: len(each.targets))
             if table.relative:

@@ -11,8 +11,8 @@ from lifter.registers import RDI, RDX, RSI, Location
 
 type KnownBits = dict[Input, int]
 
-_POINTERS = dict.fromkeys(("memcpy", "memmove", "mempcpy", "__memcpy_chk", "__memmove_chk"), (RDI, RSI))
-_POINTERS |= dict.fromkeys(("memset", "__memset_chk"), (RDI,))
+_POINTERS: dict[str, tuple[Location, ...]] = dict.fromkeys(("memset", "__memset_chk"), (RDI,))
+_POINTERS |= dict.fromkeys(("memcpy", "memmove", "mempcpy", "__memcpy_chk", "__memmove_chk"), (RDI, RSI))
 """These touch as many bytes as rdx says, behind each of these arguments."""
 _RETURNING = frozenset(
     """explicit_bzero __explicit_bzero_chk bzero memcmp bcmp memchr strlen strnlen strcmp strncmp strchr strrchr malloc

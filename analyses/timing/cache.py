@@ -48,7 +48,7 @@ class CacheFacts:
     """For those that hit, the greatest age of a line of their table."""
 
     def __contains__(self, site: object) -> bool:
-        return site in self.outcomes and self.outcomes[site] is Outcome.HIT  # type: ignore[index]
+        return site in self.outcomes and self.outcomes[site] is Outcome.HIT
 
 
 def assumption(geometry: Geometry) -> str:

@@ -105,7 +105,8 @@ class Regions:
         return node.successors
 
     def writes(self, nodes: Iterable[Node]) -> Writes:
-        registers, slots = 0, {}
+        registers = 0
+        slots: dict[tuple[Slot, int], None] = {}
         for node in nodes:
             for instruction in self.subject.function.blocks[node.label].instructions:
                 registers |= shape(instruction.code).writes
