@@ -38,3 +38,23 @@ def loops[N: Hashable](order: Sequence[N], predecessors: Mapping[N, Sequence[N]]
                     body.add(node)
                     stack += predecessors[node]
     return found
+
+
+def waves[N: Hashable](
+    order: Sequence[N], successors: Mapping[N, Iterable[N]], predecessors: Mapping[N, Iterable[N]]
+) -> list[list[list[N]]]:
+    """The strongly connected components, in groups that lead only to earlier groups. `order` is a postorder."""
+    rank = {node: index for index, node in enumerate(order)}
+    left = set(order)
+    components = []
+    for root in reversed(order):
+        if root in left:
+            components.append(postorder([root], lambda node: left.intersection(predecessors[node])))
+            left.difference_update(components[-1])
+    level: dict[N, int] = {}
+    found: dict[int, list[list[N]]] = {}
+    for component in reversed(components):
+        height = max((level.get(after, -1) for node in component for after in successors[node]), default=-1) + 1
+        level |= dict.fromkeys(component, height)
+        found.setdefault(height, []).append(sorted(component, key=rank.__getitem__))
+    return [found[height] for height in sorted(found)]

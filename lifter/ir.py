@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from lifter.listing import Function
 from lifter.registers import Location, Mask
 
@@ -130,15 +132,14 @@ class Convention(NamedTuple):
     """It has no frame of its own and works in its caller's, as hand-written helpers do."""
 
 
-class Op:
-    __slots__ = ("address", "args", "bits", "detail", "kind")
+class Op(Struct, eq=False):
+    """A Struct is built in C, which matters for something made by the million."""
 
-    def __init__(self, kind: Kind, bits: int, args: list["Op"], detail: Any, address: int) -> None:
-        self.kind = kind
-        self.bits = bits
-        self.args = args
-        self.detail = detail
-        self.address = address
+    kind: Kind
+    bits: int
+    args: list["Op"]
+    detail: Any
+    address: int
 
     def __repr__(self) -> str:
         return f"<{self.kind.name.lower()}{self.bits} at {self.address:#x}>"

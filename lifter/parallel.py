@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-_CHUNKS_PER_WORKER = 16
+_CHUNKS_PER_WORKER = 8
 _PR_SET_PDEATHSIG = 1
 _work: Any = None
 
@@ -36,25 +36,38 @@ _caches: list[SharedCache[Any, Any]] = []
 
 def parallel_map[T, R](work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R]:
     """The results in order. Workers inherit `work` and `items`, so only results need to be picklable."""
-    if jobs <= 1 or len(items) <= 1 or multiprocessing.current_process().daemon:
-        return [work(item) for item in items]
-    workers = min(jobs, len(items))
-    with worker_pool(workers, lambda index: work(items[index])) as pool:
-        results = []
-        chunk = len(items) // (workers * _CHUNKS_PER_WORKER) + 1
-        for result, additions in pool.map(_run, range(len(items)), chunksize=chunk):
-            results.append(result)
+    with workers(lambda index: work(items[index]), min(jobs, len(items))) as run:
+        return run(range(len(items)))
+
+
+@contextmanager
+def workers[T, R](work: Callable[[T], R], jobs: int) -> Iterator[Callable[[Sequence[T]], list[R]]]:
+    """Gives a `map` that can be used again and again for the price of one fork. Items are pickled too."""
+    if jobs <= 1 or multiprocessing.current_process().daemon:
+        yield lambda items: [work(item) for item in items]
+        return
+
+    def run(items: Sequence[T]) -> list[R]:
+        if len(items) == 1:
+            return [work(items[0])]
+        count = min(len(items), jobs * _CHUNKS_PER_WORKER)
+        results: list[Any] = [None] * len(items)
+        for first, (chunk, additions) in enumerate(pool.map(_run, (items[at::count] for at in range(count)))):
+            results[first::count] = chunk
             for cache, added in zip(_caches, additions, strict=False):
                 cache.update(added)
         return results
 
+    with worker_pool(jobs, work) as pool:
+        yield run
+
 
 @contextmanager
-def worker_pool(workers: int, work: Callable[[int], Any] | None = None) -> Iterator[ProcessPoolExecutor]:
+def worker_pool(size: int, work: Callable[[Any], Any] | None = None) -> Iterator[ProcessPoolExecutor]:
     """Workers that end at once when the parent is interrupted, fails or is killed."""
     context = multiprocessing.get_context("fork")
     others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(workers, context, initializer=_start, initargs=(work, os.getpid())) as pool:
+    with ProcessPoolExecutor(size, context, initializer=_start, initargs=(work, os.getpid())) as pool:
         try:
             with _ctrl_c_deferred():
                 pool.submit(int).result()  # the first task forks them all
@@ -81,7 +94,7 @@ def _ctrl_c_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def _start(work: Callable[[int], Any] | None, parent: int) -> None:
+def _start(work: Callable[[Any], Any] | None, parent: int) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent speaks for all
@@ -91,8 +104,8 @@ def _start(work: Callable[[int], Any] | None, parent: int) -> None:
     gc.freeze()  # collecting would touch, and so copy, every page shared with the parent
 
 
-def _run(index: int) -> tuple[Any, list[dict[Any, Any]]]:
-    result, additions = _work(index), [cache.added for cache in _caches]
+def _run(items: Sequence[Any]) -> tuple[list[Any], list[dict[Any, Any]]]:
+    results, additions = [_work(item) for item in items], [cache.added for cache in _caches]
     for cache in _caches:
         cache.added = {}
-    return result, additions
+    return results, additions

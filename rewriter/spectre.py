@@ -11,7 +11,7 @@ from rewriter.fences import apply_fences
 from rewriter.masks import apply_masks
 
 
-def protect(program: Program, repair: str, additions: Additions, jobs: int) -> tuple[dict[int, Copy], str]:
+def protect(program: Program, repair: str, additions: Additions) -> tuple[dict[int, Copy], str]:
     """The copies, and a line for the summary."""
     library = program.library
     masking = {} if repair == "fence" else plan_masks(program, everywhere=repair == "mask")
@@ -21,7 +21,7 @@ def protect(program: Program, repair: str, additions: Additions, jobs: int) -> t
         }
         # Masking changes no convention.
         library = replace(library, functions=library.functions | masked, image=additions.overlay(library.image))
-        program = program.edited(library, masked, jobs)
+        program = program.edited(library, masked)
     plan = {address: Protection() for address in masking} | plan_fences(program)
     copies = {address: apply_fences(library.functions[address], plan[address]) for address in sorted(plan)}
     inner, outer = sum(len(part.fences) for part in plan.values()), sum(part.outer_fence for part in plan.values())

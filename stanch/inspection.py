@@ -55,7 +55,7 @@ def _knowledge(library: Library, function: Function, options: Options) -> dict[i
     secrets = find_secrets(library, callers, options)
     leaks = check_timing(library, secrets.policy, secrets.sensitivity, secrets.attacker).leaks if secrets else []
     program = reduce_program(library, library.reachable([function.address, *callers]), options.jobs)
-    return Frontiers(add_knowledge(program, leaks, options.jobs), function.address).notes()
+    return Frontiers(add_knowledge(program, leaks), function.address).notes()
 
 
 _NOTES = {"sensitivity": _sensitivity, "knowledge": _knowledge, "cache": _cache}

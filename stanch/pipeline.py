@@ -54,7 +54,7 @@ class _Run:
 def _collecting_seldom() -> Iterator[None]:
     """The passes keep millions of objects alive, which Python's collector would otherwise walk again and again."""
     usual = gc.get_threshold()
-    gc.set_threshold(200_000, 50, 1000)
+    gc.set_threshold(10_000, 1000, 1000)
     try:
         yield
     finally:
@@ -136,7 +136,7 @@ def _with_knowledge(run: _Run, program: Program) -> Program:
     if run.options.spectre != "sni":
         return program
     run.progress("finding what the right path reveals")
-    return add_knowledge(program, run.analysis.leaks, run.options.jobs, run.program)
+    return add_knowledge(program, run.analysis.leaks, run.program)
 
 
 def _protect_from_spectre(run: _Run) -> None:
@@ -145,7 +145,7 @@ def _protect_from_spectre(run: _Run) -> None:
         unedited = {address: found for address, found in run.program.skeletons.items() if address not in run.copies}
         program = reduce_program(run.library, run.analysis.scope | run.copies.keys(), run.options.jobs, unedited)
         repair = run.options.spectre_repair
-        copies, note = protect(_with_knowledge(run, program), repair, run.additions, run.options.jobs)
+        copies, note = protect(_with_knowledge(run, program), repair, run.additions)
         run.copies |= copies
         run.notes.append(note)
 

@@ -35,17 +35,17 @@ class KnowingProgram(Program):
         knowledge = self.inference.knowledge[address]
         return ExposureGraph(self.skeletons[address], summaries, self.outlines[address], knowledge)
 
-    def edited(self, library: Library, changed: Container[int], jobs: int) -> "KnowingProgram":
-        return _knowing(Program.edited(self, library, changed, jobs), self.secret_sites, jobs, self)
+    def edited(self, library: Library, changed: Container[int]) -> "KnowingProgram":
+        return _knowing(Program.edited(self, library, changed), self.secret_sites, self)
 
 
-def add_knowledge(program: Program, leaks: Iterable[Leak], jobs: int, earlier: Program | None = None) -> KnowingProgram:
+def add_knowledge(program: Program, leaks: Iterable[Leak], earlier: Program | None = None) -> KnowingProgram:
     """`leaks` are the timing checker's. What has not been edited since an `earlier` program is not reduced again."""
     secret_sites = {leak.address for leak in leaks if leak.kind in (LeakKind.SECRET_ADDRESS, LeakKind.SECRET_BRANCH)}
-    return _knowing(program, secret_sites, jobs, earlier)
+    return _knowing(program, secret_sites, earlier)
 
 
-def _knowing(program: Program, secret_sites: set[int], jobs: int, earlier: Program | None) -> KnowingProgram:
+def _knowing(program: Program, secret_sites: set[int], earlier: Program | None) -> KnowingProgram:
     library = program.library
     outlines, paths = {}, {}
     if isinstance(earlier, KnowingProgram):
@@ -54,7 +54,7 @@ def _knowing(program: Program, secret_sites: set[int], jobs: int, earlier: Progr
         paths = {at: found for at, found in earlier.inference.paths.items() if at in same}
     missing = [address for address in program.skeletons if address not in outlines]
     made = parallel_map(
-        lambda at: outline(library, library.ssa(library.functions[at], masks=True), secret_sites), missing, jobs
+        lambda at: outline(library, library.ssa(library.functions[at], masks=True), secret_sites), missing, program.jobs
     )
     outlines |= zip(missing, made, strict=True)
     shared = {part.name: getattr(program, part.name) for part in fields(Program)}

@@ -27,4 +27,6 @@ def is_canary_check(node: Node) -> bool:
 
 
 def _gives_up(node: Node) -> bool:
+    if not node.ops and len(node.successors) == 1:
+        node = node.successors[0]  # padding
     return not node.successors and bool(node.ops) and node.ops[-1].kind is Kind.CALL

@@ -13,6 +13,7 @@ from analyses.spectre.flow import OWN_SOURCE, Link
 from analyses.spectre.program import Program
 from analyses.spectre.reach import Site, counts, witnesses
 from analyses.spectre.summary import FROM_CALLER, OWN, Causes, Summary
+from analyses.spectre.upwards import Summaries, upwards
 from lifter.decode import shape
 from lifter.registers import members
 from lifter.solver import settle
@@ -60,26 +61,13 @@ def check(program: Program) -> Verdict:
 
 def summarise_all(program: Program, fences: Mapping[int, set[Site]]) -> tuple[dict[int, Summary], set[int]]:
     """Also returns the functions whose own wrong paths reach a transmitter or a callee's."""
-    summaries: dict[int, Summary] = {}
-    leaking = set()
 
-    def visit(address: int) -> set[int]:
-        graph = program.graph(address, summaries)
-        summary = program.summarise(graph, fences.get(address, ()))
-        if summary.requires & OWN:
-            leaking.add(address)
-        return program.callers[address] if record(summaries, address, summary) else set()
+    def visit(address: int, summaries: Summaries, leaked: bool | None) -> tuple[Summary, bool]:
+        summary = program.summarise(program.graph(address, summaries), fences.get(address, ()))
+        return summary, bool(leaked or summary.requires & OWN)
 
-    settle(program.order, visit)
-    return summaries, leaking
-
-
-def record(summaries: dict[int, Summary], address: int, summary: Summary) -> bool:
-    """Says whether callers need another look. A summary only grows, so that recursion settles."""
-    summary.requires &= FROM_CALLER
-    old = summaries.get(address)
-    summaries[address] = summary if old is None else old.joined(summary)
-    return summaries[address] != old
+    summaries, leaks = upwards(program, visit)
+    return summaries, {address for address in leaks if leaks[address]}
 
 
 class _Search:

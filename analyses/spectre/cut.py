@@ -6,9 +6,9 @@ cost, the most expensive fences are settled first and the rest cut again, and an
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
@@ -27,7 +27,7 @@ _EDGE_SURCHARGE = 1.05
 """A fence on an edge may need a jump as well."""
 
 
-class _Arc(NamedTuple):
+class _Arc(Struct, frozen=True, gc=False):
     source: int
     target: int
     site: Site | None
@@ -95,7 +95,7 @@ def _reached(arcs: Iterable[tuple[int, int]], start: int) -> set[int]:
 
 
 def _on_a_path(arcs: list[_Arc]) -> list[_Arc]:
-    forward = _reached((arc[:2] for arc in arcs), _SOURCE)
+    forward = _reached(((arc.source, arc.target) for arc in arcs), _SOURCE)
     if _SINK not in forward:
         return []
     backward = _reached(((arc.target, arc.source) for arc in arcs), _SINK)
@@ -108,12 +108,12 @@ def _minimum_cut(skeleton: Skeleton, arcs: list[_Arc]) -> set[Site]:
         return set(sharing)
     costs = {site: cost(skeleton, site) for site in sharing}
     scale = _TOTAL_CAPACITY / sum(costs.values())
-    shares = {site: int(price * scale / sharing[site]) + 1 for site, price in costs.items()}
+    shares: dict[Site | None, int] = {site: int(price * scale / sharing[site]) + 1 for site, price in costs.items()}
     numbers = {_SOURCE: 0, _SINK: 1}
     capacities: dict[tuple[int, int], int] = defaultdict(int)
-    for source, target, site in arcs:
-        pair = numbers.setdefault(source, len(numbers)), numbers.setdefault(target, len(numbers))
-        capacities[pair] = min(capacities[pair] + (_UNCUTTABLE if site is None else shares[site]), _UNCUTTABLE - 1)
+    for arc in arcs:
+        pair = numbers.setdefault(arc.source, len(numbers)), numbers.setdefault(arc.target, len(numbers))
+        capacities[pair] = min(capacities[pair] + shares.get(arc.site, _UNCUTTABLE), _UNCUTTABLE - 1)
     ends = np.array(list(capacities), dtype=np.int32).T
     network = csr_array((np.array(list(capacities.values()), dtype=np.int32), tuple(ends)), shape=(len(numbers),) * 2)
     residual = network - maximum_flow(network, 0, 1).flow
@@ -136,18 +136,18 @@ def _pruned(skeleton: Skeleton, arcs: list[_Arc], chosen: set[Site]) -> set[Site
     kept = set()
     for site in sorted(chosen, key=lambda site: (-cost(skeleton, site), str(site))):
         starts = [arc.target for arc in at[site] if arc.source in from_source]
-        for source, target, _ in at[site]:
-            onward[source].append(target)
+        for arc in at[site]:
+            onward[arc.source].append(arc.target)
         gained = _beyond(starts, onward, from_source)
         if to_sink.isdisjoint(starts) and to_sink.isdisjoint(gained):
             from_source |= gained
-            for source, target, _ in at[site]:
-                backward[target].append(source)
+            for arc in at[site]:
+                backward[arc.target].append(arc.source)
             to_sink |= _beyond([arc.source for arc in at[site] if arc.target in to_sink], backward, to_sink)
         else:
             kept.add(site)
-            for source, _, _ in at[site]:
-                onward[source].pop()
+            for arc in at[site]:
+                onward[arc.source].pop()
     return kept
 
 

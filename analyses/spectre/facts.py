@@ -3,9 +3,9 @@
 A plain integer is the fact that the SSA value with that number is transient.
 """
 
-from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from lifter import registers
 from lifter.frame import STACK_WORDS
@@ -37,38 +37,34 @@ class State(Enum):
 WRONG_PATH, WILD_STORE, GLOBALS, BLIND, WAS_BLIND = State
 
 
-class StackSlot(NamedTuple):
+class StackSlot(Struct, frozen=True, gc=False):
     """A spill slot holds a transient value."""
 
     anchor: int
     offset: int
 
 
-@dataclass(frozen=True, slots=True)
-class Global:
+class Global(Struct, frozen=True, gc=False):
     """A variable at a fixed address holds a transient value."""
 
     address: int
     size: int
 
 
-@dataclass(frozen=True, slots=True)
-class Written:
+class Written(Struct, frozen=True, gc=False):
     """A wrong-path store has gone through this pointer argument, or through rsp into the caller's frame."""
 
     pointer: Input
 
 
-@dataclass(frozen=True, slots=True)
-class Untrusted:
+class Untrusted(Struct, frozen=True, gc=False):
     """`fact`, if the caller cannot vouch for this pointer argument."""
 
     pointer: Input
     fact: "Fact"
 
 
-@dataclass(frozen=True, slots=True)
-class Exposed:
+class Exposed(Struct, frozen=True, gc=False):
     """For `sni`: this atom may depend on something that was not known when the wrong path began."""
 
     atom: int

@@ -5,7 +5,8 @@ backwards from the sinks and the returns, so the bulk of a cipher's arithmetic n
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from analyses.findings import LeakKind
 from analyses.spectre.facts import (
@@ -35,7 +36,7 @@ _STATE_OF_BIT = {causes.bit_length() - 1: state for state, causes in ON_ENTRY.it
 _ANY_DATA = Region(Base.HEAP)
 
 
-class Link(NamedTuple):
+class Link(Struct, frozen=True, gc=False):
     """A fact depends on the node `source`."""
 
     source: int
@@ -45,7 +46,7 @@ class Link(NamedTuple):
     """Only if the caller cannot vouch for this pointer argument."""
 
 
-class Demand(NamedTuple):
+class Demand(Struct):
     """Transmitters, or one thing that a callee requires."""
 
     segment: int
@@ -240,7 +241,7 @@ class FlowGraph:
                 found = self._linked(index, call.inputs[bit - FIRST_INPUT_BIT])
             else:
                 found = self._at_end(index, WRONG_PATH)  # an argument that we did not see being made
-            links += found if doubt is True else (link._replace(untrusted=doubt) for link in found)
+            links += found if doubt is True else (Link(link.source, link.witness, doubt) for link in found)
         return links
 
 

@@ -7,7 +7,6 @@ fence.
 
 from typing import NamedTuple
 
-from analyses.spectre.check import record
 from analyses.spectre.cut import cost, place_fences
 from analyses.spectre.facts import WRONG_PATH
 from analyses.spectre.flow import Demand, FlowGraph
@@ -16,10 +15,13 @@ from analyses.spectre.program import Program
 from analyses.spectre.reach import Site
 from analyses.spectre.skeleton import Skeleton
 from analyses.spectre.summary import FROM_CALLER, OWN, Summary
+from analyses.spectre.upwards import Summaries, upwards
 from lifter.graphs import postorder
-from lifter.solver import settle
 
 _SELDOM = 0.2
+
+type _Chosen = tuple[set[Site], set[Site]]
+"""One function's `fences` and `for_callers`."""
 
 
 def plan_fences(program: Program) -> Plan:
@@ -41,23 +43,22 @@ class Sites(NamedTuple):
 
 def fence_sites(program: Program, spare_callers: bool = False) -> Sites:
     """With `spare_callers`, a function that seldom starts a wrong path ends it too, lest its callers always must."""
-    found = Sites({}, {}, {})
 
-    def visit(address: int) -> set[int]:
-        graph, untrusted = program.graph(address, found.summaries), program.untrusted[address]
-        fences = found.fences[address] = choose_fences(graph, untrusted, found.fences.get(address, set()))
+    def visit(address: int, summaries: Summaries, earlier: _Chosen | None) -> tuple[Summary, _Chosen]:
+        graph, untrusted = program.graph(address, summaries), program.untrusted[address]
+        given, for_callers = earlier or (set(), set())
+        fences = choose_fences(graph, untrusted, given)
         if spare_callers and program.callers[address]:
             graph.demands.append(Demand(0, graph.exit_links(WRONG_PATH), []))
             more = place_fences(graph, OWN, untrusted, fences)
             graph.demands.pop()
             if more and _often_avoided(graph.skeleton, more):
-                found.for_callers.setdefault(address, set()).update(more)
-                fences |= more
-        summary = program.summarise(graph, fences)
-        return program.callers[address] if record(found.summaries, address, summary) else set()
+                fences, for_callers = fences | more, for_callers | more
+        return program.summarise(graph, fences), (fences, for_callers)
 
-    settle(program.order, visit)
-    return found
+    summaries, chosen = upwards(program, visit)
+    for_callers = {address: sites for address, (_, sites) in chosen.items() if sites}
+    return Sites({address: fences for address, (fences, _) in chosen.items()}, summaries, for_callers)
 
 
 def _often_avoided(skeleton: Skeleton, sites: set[Site]) -> bool:

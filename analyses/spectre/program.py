@@ -25,19 +25,21 @@ class Program:
     skeletons: dict[int, Skeleton]
     order: list[int]
     """Callees first."""
+    callees: dict[int, list[int]]
     callers: dict[int, set[int]]
     untrusted: dict[int, int]
     """For each function, a bit for each argument that some caller cannot vouch for as a pointer."""
+    jobs: int
     masks_last: ClassVar[bool] = True
     """Whether a masked value stays safe on a wrong path that begins later."""
 
     def graph(self, address: int, summaries: Mapping[int, Summary]) -> FlowGraph:
         return FlowGraph(self.skeletons[address], summaries)
 
-    def edited(self, library: Library, changed: Container[int], jobs: int) -> "Program":
+    def edited(self, library: Library, changed: Container[int]) -> "Program":
         """The same analysis of a library in which some functions have changed."""
         unchanged = {address: skeleton for address, skeleton in self.skeletons.items() if address not in changed}
-        return reduce_program(library, self.skeletons, jobs, unchanged)
+        return reduce_program(library, self.skeletons, self.jobs, unchanged)
 
     def summarise(self, graph: FlowGraph, fences: Collection[Site]) -> Summary:
         address = graph.skeleton.address
@@ -61,7 +63,7 @@ def reduce_program(
         for target in targets:
             callers[target].add(address)
     order = postorder(skeletons, callees.__getitem__)
-    return Program(library, skeletons, order, callers, _untrusted(skeletons, order[::-1]))
+    return Program(library, skeletons, order, callees, callers, _untrusted(skeletons, order[::-1]), jobs)
 
 
 def _calls(skeleton: Skeleton) -> Iterator[tuple[CallSite, int]]:

@@ -59,8 +59,9 @@ def summarise(graph: FlowGraph, clobbers: Mask, untrusted: int, fences: Collecti
 
     def of(links: Iterable[Link]) -> Causes:
         union = 0
-        for source, _, pointer in links:
-            union |= causes[source] if pointer is None else if_untrusted(causes[source], pointer)
+        for link in links:
+            held = causes[link.source]
+            union |= held if link.untrusted is None else if_untrusted(held, link.untrusted)
         return union
 
     required = of(link for demand in graph.demands for link in demand.links)
@@ -81,8 +82,8 @@ def _causes(graph: FlowGraph, fences: Collection[Site]) -> list[Causes]:
 
     def visit(source: int) -> Iterator[int]:
         held = causes[source]
-        for node, (_, _, pointer) in users[source]:
-            more = held if pointer is None else if_untrusted(held, pointer)
+        for node, link in users[source]:
+            more = held if link.untrusted is None else if_untrusted(held, link.untrusted)
             if more & ~causes[node]:
                 causes[node] |= more
                 yield node

@@ -17,6 +17,8 @@ from rewriter.unwind.rows import Row, advance, initial_row, read_rows, transitio
 PLAIN = Cie(0, b"zR", 1, -8, 16, RELATIVE, OMIT, OMIT, None, bytes.fromhex("0c07089001"))
 """The state after a call: the frame is at rsp + 8, with the return address just below it."""
 _CALLED = initial_row(PLAIN)
+_NOT_AN_ENTRY = b"\x0a\x0b"
+"""Remembers the state and restores it. The lifter takes an entry that opens with no rule for a function's start."""
 
 
 class Frame(NamedTuple):
@@ -61,7 +63,8 @@ def copy_frames(layout: Layout, unwind: UnwindTables) -> Iterator[Frame]:
         cie = fde.cie._replace(code_alignment=1)
         lsda = unwind.lsda(fde)
         sites = None if lsda is None else _call_sites(layout, indexes, unwind)
-        yield Frame(start, end, cie, _program(cie, start, _rows(layout, indexes, fde)), sites, lsda)
+        program = (_NOT_AN_ENTRY if indexes[0] else b"") + _program(cie, start, _rows(layout, indexes, fde))
+        yield Frame(start, end, cie, program, sites, lsda)
 
 
 def _parts(layout: Layout, unwind: UnwindTables) -> Iterator[tuple[Fde | None, range]]:

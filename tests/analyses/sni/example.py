@@ -25,7 +25,7 @@ f:
 
 def knowing_program(path, leaks=()):
     library = lift(load_image(path.read_bytes()))
-    return add_knowledge(reduce_program(library, library.functions, jobs=1), leaks, jobs=1)
+    return add_knowledge(reduce_program(library, library.functions, jobs=1), leaks)
 
 
 class Example:
