@@ -140,7 +140,8 @@ def _with_knowledge(run: _Run, program: Program) -> Program:
 
 
 def _protect_from_spectre(run: _Run) -> None:
-    if run.program is not None:
+    leaky = any(leak.kind.startswith("spectre-") for leak in run.analysis.leaks)
+    if run.program is not None and (leaky or run.copies):
         run.progress("planning Spectre protection")
         unedited = {address: found for address, found in run.program.skeletons.items() if address not in run.copies}
         program = reduce_program(run.library, run.analysis.scope | run.copies.keys(), run.options.jobs, unedited)

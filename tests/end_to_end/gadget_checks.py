@@ -28,7 +28,7 @@ def assert_every_mode_repairs(original, leaks, subtests, directory, *, group="sc
             if (outcome := (mode.spectre, hardened.read_bytes())) in judged:
                 continue
             judged.add(outcome)
-            assert not all_leaks(hardened)
+            assert not oracle_leaks(hardened)
             assert results_on_the_processor(hardened) == results
             if weaken:
                 assert_check_notices_each_removal(original, hardened, options)
@@ -41,12 +41,12 @@ def assert_check_notices_each_removal(original, hardened, options):
     for offset, code in sorted(inserted):
         weakened.write_bytes(data[:offset] + b"\x90" * len(code) + data[offset + len(code) :])
         if stanch.check(weakened, **options).passed:
-            assert not all_leaks(weakened), f"check calls {weakened} clean"
+            assert not oracle_leaks(weakened), f"check calls {weakened} clean"
             assert not re.fullmatch(FENCE, code), f"the fence at offset {offset:#x} of {hardened} is not needed"
 
 
-def all_leaks(library):
-    return set(map(hex, leaks_after_a_branch(library) | leaks_on_entry(library)))
+def oracle_leaks(library):
+    return leaks_after_a_branch(library) | leaks_on_entry(library)
 
 
 def protections(library):

@@ -2,14 +2,14 @@
 
 import pytest
 
-from tests.end_to_end.gadget_checks import assert_every_mode_repairs
-from tests.support.gadgets import leaks_after_a_branch, leaks_on_entry
+from tests.end_to_end.gadget_checks import assert_every_mode_repairs, oracle_leaks
 from tests.support.random_gadgets import random_gadget
 
+SAMPLES = 8
 
-@pytest.mark.parametrize("seed", range(8))
-def test_random_gadget(seed, subtests, tmp_path):
-    original = random_gadget(seed).path
-    leaks = leaks_after_a_branch(original) | leaks_on_entry(original)
-    assert leaks
+
+@pytest.mark.parametrize("first_seed", range(SAMPLES))
+def test_random_gadget(first_seed, subtests, tmp_path):
+    programs = (random_gadget(seed).path for seed in range(first_seed, 10 * SAMPLES, SAMPLES))
+    original, leaks = next((each, leaks) for each in programs if (leaks := oracle_leaks(each)))
     assert_every_mode_repairs(original, leaks, subtests, tmp_path, weaken=False)

@@ -16,7 +16,12 @@ from tests.support.gadgets import gadgets, leaks_after_a_branch
 from tests.support.policies import policy_file
 
 # These need a store aimed at one word, a key that no policy names, or a misprediction inside libc.
-OUT_OF_REACH = ("store_onto", "store_past", "store_through", "skipped_wipe", "import_returns_early")
+OUT_OF_REACH = (
+    *(f"store_{how}" for how in ("onto", "past", "through", "by", "in_own", "loop_underrun", "redirects", "with")),
+    "skipped_wipe",
+    "import_returns_early",
+    "import_overruns",
+)
 # Here the leak is in a second export, whose own caller is the nearer witness.
 NEARER_CALLER = "own_export"
 REACHABLE = [
