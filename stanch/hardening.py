@@ -48,6 +48,8 @@ def _record_outcomes(description: Description, hardening: Hardening) -> None:
             continue
         if leak in hardening.left_open:
             finding.reason = hardening.left_open[leak]
+        elif leak in hardening.accepted:
+            finding.status, finding.reason = "accepted", hardening.accepted[leak]
         elif leak.function in hardening.unknown:
             finding.reason = f"its repair could not be checked: {hardening.unknown[leak.function]}"
         else:

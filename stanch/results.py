@@ -31,6 +31,8 @@ class Hardening:
     output: bytes
     left_open: dict[Leak, str] = field(default_factory=dict)
     """Those of `before.leaks` that the output still has, with the reason."""
+    accepted: dict[Leak, str] = field(default_factory=dict)
+    """Those that were too many for their `[[accept]]` entry until others were repaired, with its reason."""
     unknown: dict[int, str] = field(default_factory=dict)
     """Functions of the input whose counterpart in the output could not be checked."""
     notes: list[str] = field(default_factory=list)

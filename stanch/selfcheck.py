@@ -22,11 +22,12 @@ def compare(before: Analysis, after: Analysis, linked: Linked, reasons: Mapping[
         return function if function in before.scope else min(before.roots)
 
     for leak in after.leaks:
-        if leak.accepted is not None:
-            continue
         source, function = linked.sources.get(leak.address), original_function(leak.function)
         matches = originals.get((source.origin if source else leak.address, leak.kind), [])
         matches = [match for match in matches if match.accepted is None]
+        if leak.accepted is not None:
+            hardening.accepted |= dict.fromkeys(matches, leak.accepted)
+            continue
         for match in matches:
             failure = next((linked.failures[at] for at in (match.function, *leak.trace) if at in linked.failures), None)
             hardening.left_open[match] = reasons.get(match) or failure or _STILL_THERE
