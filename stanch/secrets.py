@@ -9,7 +9,7 @@ from analyses.timing.cache import assumption, must_hit
 from analyses.timing.cache_state import Geometry
 from analyses.timing.checker import check_timing
 from analyses.timing.facts import Attacker, Sensitivity
-from analyses.timing.sensitivity import trace_secrets
+from analyses.timing.sensitivity import EarlierRuns, trace_secrets
 from lifter.errors import BadInput
 from lifter.library import Library
 from rewriter.timing.repair import Findings, TimingRepair
@@ -25,6 +25,7 @@ class Secrets(NamedTuple):
     entries: frozenset[int]
     """The policy functions that were asked for."""
     sensitivity: Sensitivity
+    runs: EarlierRuns
 
 
 def find_secrets(library: Library, roots: Collection[int], options: Options) -> Secrets | None:
@@ -40,8 +41,9 @@ def find_secrets(library: Library, roots: Collection[int], options: Options) -> 
         if options.timing is not None:
             raise BadInput(f"--timing {options.timing} has nothing to analyse: --function matches no policy function")
         return None
-    sensitivity = trace_secrets(library, chosen.policy, options.jobs, entries)
-    return Secrets(*chosen, Attacker(options.timing or Attacker.CACHE_LINE), entries, sensitivity)
+    runs: EarlierRuns = {}
+    sensitivity = trace_secrets(library, chosen.policy, options.jobs, entries, runs)
+    return Secrets(*chosen, Attacker(options.timing or Attacker.CACHE_LINE), entries, sensitivity, runs)
 
 
 def timing_verdict(library: Library, secrets: Secrets, geometry: Geometry) -> Verdict:
@@ -55,11 +57,12 @@ def timing_verdict(library: Library, secrets: Secrets, geometry: Geometry) -> Ve
 
 def repair_timing(library: Library, secrets: Secrets, leaks: list[Leak], options: Options) -> TimingRepair:
     """After each round, only the policy functions that reach an edited function are analysed again."""
+    runs = dict(secrets.runs)
     leaky = {leak.function for leak in leaks}
     callers = {each for leak in leaks for each in leak.entry_points}
 
     def analyse(edited: Library) -> Findings:
-        found = trace_secrets(edited, secrets.policy, options.jobs, entries)
+        found = trace_secrets(edited, secrets.policy, options.jobs, entries, runs)
         return found, timing_verdict(edited, secrets._replace(sensitivity=found), options.cache).leaks
 
     entries = {each for each in secrets.entries if each in callers or leaky & library.reachable([each])}

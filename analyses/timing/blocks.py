@@ -50,7 +50,7 @@ class Blocks:
         self.interpreter = Interpreter(program, objects, call, self._arms)
         self.values = self.interpreter.values
         self.records: dict[Node, Record] = {}
-        self.divergences: dict[Node, Divergence] = {}
+        self.divergences = self.interpreter.divergences
         self.endless: set[Loop] = set()
         """Loops that unrolling did not bring to an end."""
         self.steps = 0

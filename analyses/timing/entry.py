@@ -37,6 +37,8 @@ class Run(NamedTuple):
     """Stands for the caller: it has the argument objects, and calls the function."""
     names: dict[Source, str]
     """The secrets that leak, in the policy's words."""
+    entered: frozenset[int]
+    """The functions on whose code the result rests, those of the `after` calls included."""
 
 
 def implementations(session: Session, name: str) -> list[int]:
@@ -69,6 +71,7 @@ class Application:
         self.numbers: set[tuple[str, str]] = set()
         self.variant: Variant = {}
         self._named: list[tuple[int, int, str]] = []
+        self._visits: dict[Visit, None] = {}
         self._call = Op(Kind.CALL, 0, [], None, 0)
 
     def run(self) -> Run:
@@ -80,7 +83,9 @@ class Application:
                 self._find_numbers(function)
             calls += self._invoke(self.target, self._after_earlier_calls() if self.earlier else {})[1]
         sources = {source: self._name(source, entered) for entered in calls for source in entered.visit.sources()}
-        return Run(Visit(0, calls=calls, regions=self.objects.regions), sources)
+        visits = postorder(self._visits, lambda visit: [entered.visit for entered in visit.calls])
+        functions = frozenset(visit.function for visit in visits)
+        return Run(Visit(0, calls=calls, regions=self.objects.regions), sources, functions)
 
     def _find_numbers(self, function: FunctionPolicy) -> None:
         """An argument that the policy says nothing of is a pointer if the function reads or writes through it."""
@@ -167,6 +172,7 @@ class Application:
             summary, binding = self.session.enter(address, self.objects, memory, address_of(FRAME), passed, True, sizes)
             binding.apply(summary, after := dict(memory), self._call, True)
             outcome = merge_memory(outcome, after)
+            self._visits[summary.visit] = None
             calls.append(Entered(address, summary.visit, binding.links))
         return outcome, calls
 

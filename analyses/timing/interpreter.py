@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from analyses.findings import LeakKind
 from analyses.timing import arithmetic
 from analyses.timing.binding import Binding
+from analyses.timing.cancelling import secrets_cancel
 from analyses.timing.conditions import literal
 from analyses.timing.demand import Demand
 from analyses.timing.extents import confine, length_form, offset_form
 from analyses.timing.facts import UNBOUNDED, Region, Space, Term
+from analyses.timing.flow import Divergence
 from analyses.timing.linear import Counting, Prover, variable
 from analyses.timing.memory import Memory
 from analyses.timing.objects import Objects, Write
@@ -82,6 +84,8 @@ class Interpreter:
         self.counting = Counting()
         self.sizes: dict[int, Op] = {}
         """For objects whose size the policy gives as another argument."""
+        self.divergences: dict[Node, Divergence] = {}
+        """By secret branch."""
         self.memory: Memory = {}
         self.facts: Facts = {}
         self.record = Record()
@@ -128,6 +132,8 @@ class Interpreter:
             self._store(op)
         elif kind is Kind.CONDITION:
             values[op] = self.registers.condition(op, self.facts)
+            if values[op].secret and secrets_cancel(self.registers, self.divergences.values(), op):
+                values[op] = anything(1)
         elif kind is Kind.SELECT:
             values[op] = self.registers.select(op, self.facts)
         elif kind is Kind.RESULT:

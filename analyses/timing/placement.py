@@ -102,7 +102,8 @@ def _cover(accesses: list[Access]) -> Access:
             hulls[new.region] = Target(
                 new.region, min(old.low, new.low), max(old.high, new.high), step & -step or 1, in_bounds
             )
-    parts = tuple(reduce(Part.joined, same) for same in zip(*(each.parts for each in accesses), strict=False))
+    distinct = dict.fromkeys(each.parts for each in accesses)
+    parts = tuple(reduce(Part.joined, same) for same in zip(*distinct, strict=False))
     size, line = min(max(each.size for each in accesses), UNBOUNDED), any(each.line_is_secret for each in accesses)
     return Access(accesses[0].store, size, tuple(hulls.values()), secret, line, parts)
 

@@ -10,7 +10,7 @@ import gc
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import batched
+from itertools import batched, chain
 
 from analyses.policy import Policy
 from analyses.timing.collect import Collector
@@ -19,18 +19,32 @@ from analyses.timing.entry import Application, Run
 from analyses.timing.facts import Sensitivity
 from analyses.timing.session import BUDGET, Session
 from lifter.library import Library
+from lifter.listing import Function
 from lifter.parallel import parallel_map
 from lifter.solver import BudgetSpent
 
-_GROUPS = 4
+_GROUPS = 2
 """Policy functions in one group share results. The number is fixed so that `jobs` cannot change a verdict."""
 _SMALLEST_GROUP = 8
 _RECURSION_LIMIT = 10_000
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
 
 
-def trace_secrets(library: Library, policy: Policy, jobs: int = 1, only: Collection[int] | None = None) -> Sensitivity:
-    """`only` restricts it to the policy functions at those addresses."""
+type EarlierRuns = dict[str, tuple[Run | None, dict[int, Function]]]
+"""By policy function: its result, and the code that gave it."""
+
+
+def trace_secrets(
+    library: Library,
+    policy: Policy,
+    jobs: int = 1,
+    only: Collection[int] | None = None,
+    earlier: EarlierRuns | None = None,
+) -> Sensitivity:
+    """`only` restricts it to the policy functions at those addresses.
+
+    `earlier` is kept up to date over the edits of one library, and spares the functions that run no edited code.
+    """
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))  # each nested call or loop takes a few frames
     contracts = Contracts(library, policy)
     addresses = {symbol.name: symbol.address for symbol in library.image.exports}
@@ -41,8 +55,15 @@ def trace_secrets(library: Library, policy: Policy, jobs: int = 1, only: Collect
         with _rare_collections():
             return [_run(session, policy, name) for name in group]
 
-    groups = list(batched(names, max(len(names) // _GROUPS + 1, _SMALLEST_GROUP)))
-    runs = dict(zip(names, (run for group in parallel_map(analyse, groups, jobs) for run in group), strict=True))
+    earlier = {} if earlier is None else earlier
+    for name in [name for name, (_, code) in earlier.items() if not code.items() <= library.functions.items()]:
+        del earlier[name]
+    stale = [name for name in names if name not in earlier]
+    groups = list(batched(stale, max(len(stale) // _GROUPS + 1, _SMALLEST_GROUP)))
+    for name, run in zip(stale, chain.from_iterable(parallel_map(analyse, groups, jobs)), strict=True):
+        entered = run.entered if run else library.reachable([addresses[name]])
+        earlier[name] = run, {address: library.functions[address] for address in entered}
+    runs = {name: earlier[name][0] for name in names}
     found = Collector(library, contracts, {name: run for name, run in runs.items() if run}).collect()
     found.unknown |= {addresses[name]: "the timing analysis spent its budget" for name, run in runs.items() if not run}
     return found

@@ -41,6 +41,11 @@ int leaks_in_a_late_iteration(const uint8_t *key, size_t n) {
     return sum;
 }
 
+int clean_when_a_secret_counts(const uint8_t *key, size_t n) {
+    uint64_t at = *(const uint64_t *)key, end = at + n;
+    __asm__ volatile("1: add $1, %0; cmp %0, %1; jne 1b" : "+r"(at) : "r"(end));
+    return 0;
+}
 int clean_beside_a_copy(const uint8_t *key, size_t n) { struct context c; c.rounds = n; copy(c.buffer, key, 64); return table[c.rounds & 255]; }
 int clean_in_another_context(const uint8_t *key, size_t n) { uint8_t a[8], b[8] = {n}, c[8]; copy(a, key, 8); copy(c, b, 8); return table[c[0]] + a[0]; }
 int clean_without_an_alias(const uint8_t *key, size_t n) { uint8_t b[2] = {n, n}; return second_after_write(b, b + 1, *key); }
@@ -67,6 +72,10 @@ int uses_view(const struct view *view) { return look(view); }
 __attribute__((noinline)) int differs(const uint8_t *key) { return key[0] != key[1]; }
 int branches_on_result(const uint8_t *key) { return differs(key) ? table[0] : 0; }
 void branches_twice(const uint8_t *key, size_t n) { if (key[0]) table[0] = 1; if (key[1]) table[1] = 1; }
+void counts_by_a_secret(const uint8_t *key, size_t n) {
+    uint64_t at = *(const uint64_t *)key, end = at + n;
+    __asm__ volatile("1: add $1, %0; shr %2; jnz 1b; cmp %0, %1; je 2f; nop; 2:" : "+r"(at), "+r"(end), "+r"((uint64_t){key[8]}));
+}
 int compares(const uint8_t *key, const uint8_t *other, size_t n) { return memcmp(key, other, n) == 0; }
 int calls_back(const uint8_t *key, int (*callback)(const uint8_t *)) { return table[callback(key) & 255]; }
 int recurses(const uint8_t *key, size_t n) { return n ? table[recurses(key + 1, n - 1) & 1] + *key : 0; }

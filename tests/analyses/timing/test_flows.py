@@ -1,14 +1,16 @@
 """Secrets through memory, calls and the policy's own keys, in compiled C."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from analyses.timing import sensitivity
+from stanch.policy.reader import read_document
 from tests.analyses.timing.analysed import lifted, verdict
 from tests.support.build import build_library
-from tests.support.policies import SHAPES_BUILDS, SHAPES_KINDS, SHAPES_POLICY, build_shapes, read_policy
+from tests.support.policies import SHAPES_BUILDS, SHAPES_KINDS, SHAPES_POLICY, build_shapes, policy_file, read_policy
 from tests.support.process import run_stanch
 
 SOURCE = Path(__file__).with_name("flows.c")
@@ -74,6 +76,21 @@ def test_one_leak_more_than_the_count_opens_them_all():
     for allowed, reason in ((2, "by design"), (1, None)):
         leaks = verdict(path, functions, extra=ACCEPT.format("branches_twice", allowed)).leaks
         assert [leak.accepted for leak in leaks] == [reason, reason]
+
+
+def test_secrets_do_not_cancel_after_a_loop_that_a_secret_ends():
+    assert len(verdict(flows(), {"counts_by_a_secret": KEYED}).leaks) == 2
+
+
+def test_only_what_runs_edited_code_is_analysed_again():
+    library, earlier = lifted(flows()), {}
+    policy = read_document(policy_file(NAMED).read_bytes()).policy
+    sensitivity.trace_secrets(library, policy, earlier=earlier)
+    before = dict(earlier)
+    (address,) = (each.address for each in library.image.exports if each.name == "clean_once_wiped")
+    edited = library.edited([replace(library.functions[address], unknown="edited")])
+    assert sensitivity.trace_secrets(edited, policy, earlier=earlier).unknown == {address: "edited"}
+    assert [name for name in earlier if earlier[name] is not before[name]] == ["clean_once_wiped"]
 
 
 def test_memcmp_on_a_secret_is_a_branch_with_a_trace_from_the_secret():
