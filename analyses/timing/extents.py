@@ -56,6 +56,12 @@ def confine(prover: Prover, address: Op, length: Op, store: bool) -> tuple[Value
     return within(value, place, low, end - least) or value, end
 
 
+def own_index(registers: Registers, address: Op, place: Pointer) -> list[tuple[int, int]]:
+    """The fields that a store's index was read from, if `confine` could not tell on which side of them it lies."""
+    fields = _index_fields(registers, place, address)
+    return [(start, end) for start, end in fields if start != place.low < end and start <= place.high]
+
+
 def reach_of_callee(prover: Prover, call: Op, base: int, start: int) -> tuple[int, int]:
     """The same rule for a call that is given a pointer into a buffer, at an index read from the same context."""
     places = {arg: sole_pointer(prover.registers[arg]) for arg in call.args[2 : 1 + len(call.detail.registers)]}

@@ -9,7 +9,7 @@ from analyses.timing.binding import Binding
 from analyses.timing.cancelling import secrets_cancel
 from analyses.timing.conditions import literal
 from analyses.timing.demand import Demand
-from analyses.timing.extents import confine, length_form, offset_form
+from analyses.timing.extents import confine, length_form, offset_form, own_index
 from analyses.timing.facts import UNBOUNDED, Region, Space, Term
 from analyses.timing.flow import Divergence
 from analyses.timing.linear import Counting, Prover, variable
@@ -235,7 +235,9 @@ class Interpreter:
         address, _ = self._touch(op, op.args[0], size, True)
         if op.detail and is_canary(source_of(op.args[1])):
             self.objects.ceiling[address.pointers[0].base] = op.detail.offset
-        self.objects.store(self.memory, address, size, self.values[op.args[1]], op)
+        only = sole_pointer(address)
+        spared = own_index(self.registers, op.args[0], only) if only and only.step and not address.secret else []
+        self.objects.store(self.memory, address, size, self.values[op.args[1]], op, spared)
 
     def read(self, op: Op, address: Op, length: Op) -> bool:
         """Whether what is read may be secret."""

@@ -4,7 +4,7 @@ A function sees memory as its own writes laid over what its caller left. It asks
 needs them and notes what it asked, so its result serves every later call that would give the same answers.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import reduce
 from typing import NamedTuple, Protocol
 
@@ -178,7 +178,10 @@ class Objects:
     def _writable(self, address: Value) -> list[Pointer]:
         return [place for place in targets(address) if place.base != DATA or not self.tables.is_constant(place, 1)]
 
-    def store(self, memory: Memory, address: Value, size: int, value: Value, by: Op) -> None:
+    def store(
+        self, memory: Memory, address: Value, size: int, value: Value, by: Op, spared: Iterable[tuple[int, int]] = ()
+    ) -> None:
+        """`spared` are ranges of offsets that an indexed store is known to leave alone."""
         places = self._writable(address)
         if address.secret:
             value = conceal(join(value, anything(8 * size)))
@@ -190,7 +193,9 @@ class Objects:
                     self.write(memory, place.base, stored(at, size, value, surely), by)
             else:
                 self.loses_pointer |= any(each.base not in (NULL, UNKNOWN, DATA) for each in value.pointers)
-                mask = self.extent(place, size)
+                mask, bias = self.extent(place, size), self.bias[place.base]
+                for start, end in spared:
+                    mask &= ~span(start + bias, end + bias)
                 self.write(memory, place.base, Contents(mask, 0, value.secret and mask, value.maybe and mask), by)
 
     def fill(self, memory: Memory, address: Value, length: Value, value: Value, by: Op, end: int = UNBOUNDED) -> None:

@@ -103,6 +103,16 @@ class Program:
         return self._comparisons[test]
 
     @cached_property
+    def only_jumps(self) -> bool:
+        """Whether it hands its arguments to one other function, and does nothing else."""
+        ops = [op for op in self.flow.home if op.kind not in (Kind.FENCE, Kind.RESULT, Kind.RESTORED, Kind.RETURN)]
+        if len(ops) != 1 or ops[0].kind is not Kind.CALL or not ops[0].detail.tail:
+            return False
+        target, *arguments = ops[0].args
+        passed = zip(ops[0].detail.registers, arguments, strict=False)
+        return target.kind is Kind.ADDRESS and all(arg.kind is Kind.ENTRY and arg.detail == at for at, arg in passed)
+
+    @cached_property
     def results(self) -> dict[Op, Op]:
         """For the flags of an addition or subtraction, the operation that gives its result."""
         sums = {(op.address, op.kind.name): op for op in self.flow.home if op.kind in (Kind.ADD, Kind.SUB)}

@@ -36,6 +36,7 @@ BUDGET = 4_000_000
 _HEAVY = 1000
 _DEEPEST = 48
 _MOST_REENTRIES = 3
+_UNSEEN = "a function that the application supplies"
 
 
 class Session:
@@ -119,13 +120,10 @@ class Session:
         callees = self._callees(interpreter, call, target)
         before, outcomes = interpreter.memory, []
         passed = {at: interpreter.values[arg] for at, arg in zip(call.detail.registers, call.args[1:], strict=False)}
-        unseen = (
-            ["a function that the application supplies"]
-            if callees.boundary or not (callees.functions or callees.imports)
-            else []
-        )
-        candidates: list[int | str] = [*callees.functions, *callees.imports, *(() if callees.functions else unseen)]
-        for callee in candidates:
+        own: list[int | str] = [*callees.functions, *callees.imports]
+        for callee in [*own, _UNSEEN]:
+            if callee == _UNSEEN and own and (outcomes or not callees.boundary):
+                break  # the application's function is taken to treat secrets as the library's own candidates do
             interpreter.memory = dict(before)
             if isinstance(callee, str):
                 results = _call_import(interpreter, call, callee)
@@ -133,13 +131,13 @@ class Session:
                 results = self._call_function(interpreter, call, callee, passed, tracks_control)
             if results is not None:
                 outcomes.append((results, interpreter.memory))
-        if unseen and callees.functions:  # it is taken to treat secrets as the library's own candidates do
+        if callees.boundary and call.address not in interpreter.record.foreign:
             crosses = bool(interpreter.record.reads.get(call)) or any(
                 passed[at].secret
                 for at in ARGUMENTS
                 if at in passed and self.programs.demand({call.address: callees}, call, at)
             )
-            interpreter.record.foreign[call.address] = unseen[0], crosses
+            interpreter.record.foreign[call.address] = _UNSEEN, crosses
         if not outcomes:
             return None
         results, interpreter.memory = outcomes[0]
@@ -165,6 +163,15 @@ class Session:
             interpreter.record.unknown = f"the call at {call.address:#x} has a target that the call graph lacks"
         return Callees(exact, boundary=callees.boundary and bool(callees.functions))
 
+    def _leads_back(self, function: int) -> bool:
+        """Whether it is the running function, or the trampoline of a hardened library that jumped there."""
+        for caller in reversed(self._active[:-1]):
+            if function == self._active[-1] or not self.programs[caller].only_jumps:
+                break
+            if function == caller:
+                return True
+        return function == self._active[-1]
+
     def _starts_over(self, interpreter: Interpreter, call: Op) -> bool:
         """A stub that sets a global function pointer and jumps through it seems to call itself, to no new effect."""
         program, changed = interpreter.program, interpreter.memory
@@ -185,7 +192,7 @@ class Session:
         self, interpreter: Interpreter, call: Op, function: int, passed: Results, tracks_control: bool
     ) -> Results | None:
         record, flow = interpreter.record, interpreter.program.flow
-        if function == self._active[-1] and self._starts_over(interpreter, call):
+        if self._leads_back(function) and self._starts_over(interpreter, call):
             return None
         if self._active.count(function) >= _MOST_REENTRIES or len(self._active) >= _DEEPEST:
             needs = {at: self.programs.needs(function, at) for at in passed}

@@ -45,7 +45,7 @@ class Tables:
                 return anything(8 * size)
             return reduce(join, (self._words(start, size) for start in starts))
         entries = {int.from_bytes(data[start - place.low : start - place.low + size], "little") for start in starts}
-        return number(8 * size, min(entries), max(entries), 0, reduce(or_, entries), reduce(and_, entries))
+        return number(8 * size, *_range(entries, 8 * size), 0, reduce(or_, entries), reduce(and_, entries))
 
     def _is_relocated(self, start: int, end: int) -> bool:
         return any(address in self.image.relocations for address in range(start - 7, end))
@@ -63,3 +63,10 @@ class Tables:
         if self._is_relocated(address, address + 8):
             return PUBLIC
         return constant(int.from_bytes(self.image.read(address, 8), "little"))
+
+
+def _range(entries: set[int], bits: int) -> tuple[int, int]:
+    """Signed, if that is much narrower, as for a table of indices in which -1 means none."""
+    signed = [entry - (entry >> bits - 1 << bits) for entry in entries]
+    is_narrower = 2 * (max(signed) - min(signed)) < max(entries) - min(entries)
+    return (min(signed), max(signed)) if is_narrower else (min(entries), max(entries))
