@@ -118,7 +118,8 @@ class Session:
         target = interpreter.values[call.args[0]]
         interpreter.transmit(call, LeakKind.SECRET_BRANCH, call.args[:1])
         callees = self._callees(interpreter, call, target)
-        before, outcomes = interpreter.memory, []
+        before = interpreter.memory
+        outcomes: list[tuple[Results, Memory]] = []
         passed = {at: interpreter.values[arg] for at, arg in zip(call.detail.registers, call.args[1:], strict=False)}
         own: list[int | str] = [*callees.functions, *callees.imports]
         for callee in [*own, _UNSEEN]:
