@@ -63,7 +63,19 @@ class _Search:
             pass
         entries, reached = self._in_scope()
         functions = {address: self.functions[address] for address in sorted(reached)}
+        self._mark_doubtful(functions)
         return Discovery(functions, entries, reached - self.known.never_return, self.known.unwind, self.known.named)
+
+    def _mark_doubtful(self, functions: dict[int, Function]) -> None:
+        for address in self.image.untyped:
+            if not self.known.unwind.covering(address) and not looks_like_code(self.known, address):
+                functions[address].unknown = functions[address].unknown or "its symbol has no type, and it may be data"
+        for label in self.relocated & functions.keys() - self.declared:
+            home = self.known.unwind.covering(label)
+            owner = functions.get(home.start) if home and home.start != label else None
+            tails = map(tail_call, owner.blocks.values()) if owner else ()
+            if owner and any(jump and self.known.named.resolve(jump) is None for jump in tails):
+                owner.unknown = owner.unknown or f"it may jump to the label at {label:#x} through a pointer"
 
     def _callees(self, calls: Iterable[Instruction]) -> Iterator[int]:
         for call in calls:

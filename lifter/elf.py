@@ -12,6 +12,7 @@ from elftools.elf.enums import ENUM_RELOC_TYPE_x64
 from lifter.dynamic_tables import count_symbols
 from lifter.errors import BadInput, OtherKindOfFile
 from lifter.identify import require_shared_object
+from lifter.sections import data_sections
 
 _EXECUTABLE, _WRITABLE = 1, 2
 _PAGE = 0x1000
@@ -68,6 +69,9 @@ class Image:
     """Those that run on loading, in order."""
     relro: range = range(0)
     unwind_header: int | None = None
+    untyped: set[int] = field(default_factory=set)
+    """Those of `exports` whose symbol does not say that it is code."""
+    data_sections: list[range] = field(default_factory=list)
 
     def segment_at(self, address: int) -> Segment | None:
         for segment in self.segments:
@@ -86,6 +90,10 @@ class Image:
     def is_code(self, address: int) -> bool:
         segment = self.segment_at(address)
         return segment is not None and segment.executable and address - segment.address < segment.file_size
+
+    def may_start_function(self, address: int) -> bool:
+        """For an address that nothing declares to be code."""
+        return self.is_code(address) and not any(address in section for section in self.data_sections)
 
     def is_read_only(self, address: int, size: int = 1) -> bool:
         """Whether the range cannot be written once the library is loaded."""
@@ -113,6 +121,7 @@ def _parse(data: bytes) -> Image:
     if _is_debug_file(headers):
         raise OtherKindOfFile("not a shared object: it is a separate debug file")
     image = Image(data, _loaded_segments([header for header in headers if header["p_type"] == "PT_LOAD"], len(data)))
+    image.data_sections = [each for each in data_sections(data) if each and image.is_code(each.start)]
     dynamic = [header for header in headers if header["p_type"] == "PT_DYNAMIC"]
     if len(dynamic) != 1:
         raise BadInput("not a shared object: it needs exactly one dynamic segment")
@@ -192,8 +201,9 @@ def _read_symbols(image: Image, dynamic: Any, count: int) -> dict[int, Any]:
             image.exports.append(entry)
             if kind == "STT_LOOS":
                 image.resolvers.add(entry.address)
-        elif kind == "STT_NOTYPE" and image.is_code(entry.address):
+        elif kind == "STT_NOTYPE" and image.may_start_function(entry.address):
             image.exports.append(entry)  # assembly without a .type directive
+            image.untyped.add(entry.address)
         elif kind != "STT_TLS":
             image.objects.append(entry)
     image.exports.sort()

@@ -59,7 +59,7 @@ class Kind(Enum):
     # Spectre masking (`lifter.masks`). These appear only on request, since on the right path they change nothing.
     TRACK = auto()  # (address,): on a wrong edge, rsp is loaded from there
     MASKED = auto()  # (value,): on a wrong path that TRACK has seen, rsp instead
-    NEW_STACK = auto()  # (value,): rsp is set from something other than itself
+    NEW_STACK = auto()  # (value,): rsp is set to something other than itself plus a constant
 
     BRANCH = auto()  # (condition,): to the first successor if set
     SWITCH = auto()  # (target,): a jump through a table
@@ -129,7 +129,11 @@ class Convention(NamedTuple):
     branches: bool
     """Whether it, or a callee, may run a conditional branch."""
     reaches_up: bool = False
-    """It has no frame of its own and works in its caller's, as hand-written helpers do."""
+    """It works in its caller's frame, as hand-written helpers do, or returns twice, as `setjmp` does."""
+    kept: Mask = 0
+    """What it leaves alone and some caller still needs. Inserted code must leave that alone too."""
+    trusts: Mask = 0
+    """What it still needs after some call through a pointer or the PLT."""
 
 
 class Op(Struct, eq=False):

@@ -86,6 +86,9 @@ class Library:
                         self._callers.setdefault(callees.functions[0], set()).add(address)
         return self._callers
 
+    def is_called_by_pointer(self, address: int) -> bool:
+        return any(address in callees.functions for callees in self._by_pointer.values())
+
     def used_by(self, address: int) -> list[int]:
         """The functions that it may call or takes the address of."""
         taken = addresses_taken(self.image, self.functions[address])

@@ -52,7 +52,7 @@ class JumpTable:
     relative: bool
     """Entries are 32-bit offsets from `address`. Otherwise they are relocated 64-bit addresses."""
     bases: tuple[int, ...]
-    """The `lea` instructions that give this jump the table's address."""
+    """The `lea` instructions that give this jump the table's address. Empty if other data is read through them too."""
 
 
 @dataclass(slots=True)

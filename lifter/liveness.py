@@ -21,6 +21,7 @@ ABI = Convention(
     branches=True,
 )
 UNWINDER = ABI._replace(reads=registers.CALLEE_SAVED | 1 << RSP)
+_NOT_RSP = ~(1 << RSP)
 
 type ConventionAt = Callable[[Instruction], Convention]
 """The convention of what a call or tail call reaches."""
@@ -68,7 +69,7 @@ class Liveness:
         for instruction in block.instructions:
             found = shape(instruction.code)
             reads |= found.reads & ~kills
-            kills |= found.kills & ~found.merges if self.wide else found.kills
+            kills |= (found.kills & ~found.merges if self.wide else found.kills) & _NOT_RSP
             writes |= found.writes
             if found.is_call or instruction is tail:
                 stretches.append(Stretch(reads, kills, writes, instruction))
@@ -102,7 +103,7 @@ class Liveness:
             found = shape(instruction.code)
             if found.is_call or instruction is tail:
                 live = across(callee(instruction), live)
-            live = live & ~(found.kills & ~found.merges if self.wide else found.kills) | found.reads
+            live = live & ~(found.kills & ~found.merges if self.wide else found.kills) | found.reads | 1 << RSP
             masks.append(live)
         return masks[::-1]
 

@@ -36,7 +36,11 @@ _caches: list[SharedCache[Any, Any]] = []
 
 def parallel_map[T, R](work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R]:
     """The results in order. Workers inherit `work` and `items`, so only results need to be picklable."""
-    with workers(lambda index: work(items[index]), min(jobs, len(items))) as run:
+
+    def by_index(index: int) -> R:
+        return work(items[index])
+
+    with workers(by_index, min(jobs, len(items))) as run:
         return run(range(len(items)))
 
 

@@ -18,6 +18,7 @@ from lifter.recover import Knowledge, recover, sketch
 _NEVER_IN_A_LIBRARY = frozenset(
     "int int1 iretd iretq xlatb sahf cmc std enter wait lodsb lodsd scasb scasd cmpsd loope loopne sldt str".split()  # noqa: SIM905
 )
+_NULL_PAGE = 4096
 _ACCESSES = (Kind.LOAD, Kind.STORE, Kind.LOAD_RANGE)
 
 
@@ -47,6 +48,8 @@ def _pointers(body: Body) -> set[Op]:
 
 
 def looks_like_code(known: Knowledge, address: int) -> bool:
+    if not known.image.may_start_function(address):
+        return False
     if not all(_is_sensible(known, instruction) for instruction in known.run_at(address)):
         return False
     function = recover(known, address)
@@ -72,7 +75,7 @@ def _is_sensible(known: Knowledge, instruction: Instruction) -> bool:
     )
     return not (
         instruction.code == b"\0\0"
-        or absolute
+        or (absolute and decoded.memory_displacement >= _NULL_PAGE)  # gcc makes a null dereference explicit
         or found.flow is Flow.UNSUPPORTED
         or (decoded.is_privileged and found.flow is not Flow.STOP)
         or (MNEMONICS[decoded.mnemonic] in _NEVER_IN_A_LIBRARY and not found.reads & registers.VECTORS)

@@ -133,14 +133,8 @@ class _Reader:
         return {op.args[1].detail for op in swaps} - {arg.detail for arg in kept if arg.kind is Kind.ADDRESS}
 
     def _arguments(self, call: Op) -> Iterator[Op]:
-        """A register that only served to find the target is no argument."""
-        target = source_of(call.args[0])
-        table = target.args[0] if target.kind is Kind.LOAD else target
-        table = table.args[0] if table.kind is Kind.ADD else table
         for location, arg in zip(call.detail.registers, call.args[1:], strict=False):
-            if call.detail.private >> location & 1 or (
-                location in registers.ARGUMENTS and (arg is not table or location == registers.RDI)
-            ):
+            if call.detail.private >> location & 1 or location in registers.ARGUMENTS:
                 yield arg
 
     def pointer(self, op: Op, depth: int = 0) -> Pointer:
@@ -192,6 +186,9 @@ class PointsTo:
         self.starts = sorted(targets.union(edges, *(use.taken for use in uses.values())))
         kept = {atom for use in uses.values() for _, value, _ in use.stores for atom in value}
         self.maybe_fields = {i for i, at in enumerate(self.starts) if not (at in targets or at in edges or at in kept)}
+        handed_over = (atom for use in uses.values() for pointer in use.escapes for atom in pointer)
+        self.ending = {self._object(atom - 1) for atom in handed_over if isinstance(atom, int)}
+        """Objects whose end may be what is handed over, where it looks like the start of the next."""
         self.places = sorted(image.relocations)
         self.stored: dict[int, Values] = defaultdict(set)
         self.escaped: set[int] = set()
@@ -303,8 +300,10 @@ class PointsTo:
 
     def may_change(self, address: int, size: int) -> bool:
         """Whether anything may write to a variable once the library is loaded."""
-        cells = range(address & -8, address + size, 8)
-        return any(self.stored.get(cell) is not None or self._object(cell) in self.escaped for cell in cells)
+        return any(
+            self.stored.get(cell) is not None or (index := self._object(cell)) in self.escaped or index in self.ending
+            for cell in range(address & -8, address + size, 8)
+        )
 
     def contents(self, cell: int) -> Values:
         relocation = self.image.relocations.get(cell)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from itertools import count
 
+from iced_x86 import Mnemonic
+
 from lifter import registers
 from lifter.calls import ENDBR64, NamedCalls
 from lifter.decode import JUMP, Flow, decode, end_of, shape
@@ -19,7 +21,7 @@ from lifter.unwind import UnwindTables
 LARGEST_FUNCTION = 500_000
 """In instructions."""
 
-_SET_DIRECTION = b"\xfd"
+_SET_DIRECTION, _BREAKPOINT = b"\xfd", b"\xcc"
 # Until callees are known, trust the compiler not to read a register that a local call destroyed.
 _LOCAL_CALL = ABI._replace(clobbers=1 << registers.RAX | registers.FLAGS, restores=0)
 
@@ -110,7 +112,7 @@ def sketch(function: Function) -> Body:
     def convention(call: Instruction) -> Convention:
         return _LOCAL_CALL if shape(call.code).flow is Flow.CALL else ABI
 
-    body = build_registers(function, ABI, convention)
+    body = build_registers(function, ABI, convention, apart=True)
     add_slots(body)
     return body
 
@@ -139,6 +141,8 @@ class _Walk:
             return Function(
                 self.entry, {self.entry: trap}, unknown=f"it has more than {LARGEST_FUNCTION:,} instructions"
             )
+        if not self.unknown and (pad := self._unentered_pad()):
+            self.unknown = f"no call leads to the landing pad at {pad:#x}"
         blocks = {leader: self._block(leader) for leader in sorted(self.leaders)}
         tables = [table for jump, table in sorted(self.tables.items()) if jump in self.instructions]
         return Function(self.entry, blocks, tables, self.unknown)
@@ -189,7 +193,7 @@ class _Walk:
             site = self.known.unwind.call_site(following - 1)
             pad = self._enter(site.landing_pad) if site and site.landing_pad else None
             fde = self.known.unwind.covering(last.address)
-            if self.known.returns(last) and (fde is None or following < fde.end):
+            if self.known.returns(last) and (fde is None or following < fde.end or self._outlives_entry(last)):
                 if pad is None:
                     return True
                 successors = (self._enter(following),)
@@ -201,8 +205,34 @@ class _Walk:
             successors = tuple(self._enter(target) for target in dict.fromkeys(self._real_cases(last)))
         elif found.flow is Flow.UNSUPPORTED:
             self.unknown = self.unknown or f"the transfer of control at {last.address:#x} is not supported"
+        elif last.code == _BREAKPOINT and self._has_code_after(last):
+            self.unknown = self.unknown or f"it may go on after the breakpoint at {last.address:#x}"
         self.exits[last.address] = successors, pad
         return False
+
+    def _outlives_entry(self, call: Instruction) -> bool:
+        """A call that ends an unwind entry does not return, unless hand-written code goes on without one."""
+        callees = self.known.named.resolve(call)
+        uncovered = self.known.unwind.covering(end_of(call)) is None
+        return bool(callees and callees.direct and uncovered) and self._has_code_after(call)
+
+    def _has_code_after(self, instruction: Instruction) -> bool:
+        """As against padding, another function, or a copy's jump back into old code."""
+        following = end_of(instruction)
+        run = self.known.run_at(following)[:1]
+        filler = (Mnemonic.NOP, Mnemonic.INT3, Mnemonic.JMP)
+        is_code = any(shape(first.code).decoded.mnemonic not in filler and any(first.code) for first in run)
+        return is_code and not self.known.starts_function(following)
+
+    def _unentered_pad(self) -> int | None:
+        """Where a faulting instruction throws to, under `-fnon-call-exceptions`."""
+        unwind = self.known.unwind
+        fde = unwind.covering(self.entry)
+        lsda = unwind.lsda(fde) if fde else None
+        pads = (site.landing_pad for site in (lsda.call_sites if lsda else ()) if site.start in self.instructions)
+        return next(
+            (pad for pad in pads if pad and pad not in self.instructions and pad not in self.known.entries), None
+        )
 
     def _real_cases(self, jump: Instruction) -> list[int]:
         fde = self.known.unwind.covering(jump.address)

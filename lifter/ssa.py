@@ -16,15 +16,25 @@ _NOT_RSP = ~(1 << RSP)
 
 
 def build_registers(
-    function: Function, own: Convention, callee: ConventionAt, watch: bool = False, masks: bool = False
+    function: Function,
+    own: Convention,
+    callee: ConventionAt,
+    watch: bool = False,
+    masks: bool = False,
+    apart: bool = False,
 ) -> Body:
-    """With `watch`, fills `Body.held`. With `masks`, Spectre masking shows."""
-    return _Builder(function, own, callee, watch, masks).build()
+    """With `watch`, fills `Body.held`. With `masks`, Spectre masking shows.
+
+    With `apart`, each instruction that names an address gets a leaf of its own, which says where it was named.
+    """
+    return _Builder(function, own, callee, watch, masks, apart).build()
 
 
 class _Builder:
-    def __init__(self, function: Function, own: Convention, callee: ConventionAt, watch: bool, masks: bool) -> None:
-        self.function, self.own, self.callee, self.masks = function, own, callee, masks
+    def __init__(
+        self, function: Function, own: Convention, callee: ConventionAt, watch: bool, masks: bool, apart: bool
+    ) -> None:
+        self.function, self.own, self.callee, self.masks, self.apart = function, own, callee, masks, apart
         self.liveness = Liveness(function)
         self.liveness.solve(own, callee)
         self.leaves: dict[tuple[Kind, Any], Op] = {}
@@ -100,6 +110,12 @@ class _Builder:
             leaf = self.leaves[kind, detail] = Op(kind, bits, [], detail, self.function.address)
         return leaf
 
+    def _address(self, instruction: Instruction) -> Op:
+        if not self.apart:
+            return self._leaf(Kind.ADDRESS, instruction.reference)
+        leaf = Op(Kind.ADDRESS, 64, [], instruction.reference, instruction.address)
+        return self.leaves.setdefault((Kind.ADDRESS, instruction), leaf)
+
     def _run(self, node: Node, values: list[Any]) -> None:
         block, ops, wide = self.function.blocks[node.label], node.ops, self.liveness.wide
         live = self.liveness.within(node.label, self.callee)
@@ -108,7 +124,7 @@ class _Builder:
             first = block.instructions[0].address
             self._call(ops, values, first, self._leaf(Kind.CONST, 0), UNWINDER, live[0], Call((), (), unwinds=True))
         for instruction, before, after in zip(block.instructions, live, live[1:], strict=False):
-            address, code, reference, _ = instruction
+            address, code, _, _ = instruction
             found = shape(code)
             if self.held is not None:
                 self.held[address] = {location: values[location] for location in members(before)}
@@ -119,7 +135,7 @@ class _Builder:
             reads, leaves, steps, writes = recipe(code, unread | found.merges & ~after, wide and found.merges != 0)
             known = [values[location] for location in reads]
             for kind, detail in leaves:
-                known.append(self._leaf(kind, reference if kind is Kind.ADDRESS else detail))
+                known.append(self._address(instruction) if kind is Kind.ADDRESS else self._leaf(kind, detail))
             for kind, bits, args, detail in steps:
                 op = Op(kind, bits, [known[index] for index in args], detail, address)
                 known.append(op)
@@ -174,12 +190,12 @@ class _Builder:
 
 
 def _moves_stack(found: Shape) -> bool:
-    """Whether the new rsp is the old one, moved."""
+    """Whether the new rsp is the old one, moved by a constant."""
     decoded = found.decoded
     if decoded.mnemonic == Mnemonic.LEA:
-        return bool(decoded.memory_base == Register.RSP)
+        return bool(decoded.memory_base == Register.RSP and decoded.memory_index == Register.NONE)
     if decoded.mnemonic == Mnemonic.POP:
         return bool(decoded.op0_register != Register.RSP)
-    if decoded.mnemonic == Mnemonic.AND:
+    if decoded.mnemonic in (Mnemonic.AND, Mnemonic.ADD, Mnemonic.SUB):
         return bool(decoded.op1_kind in (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64))
-    return bool(decoded.stack_pointer_increment) or decoded.mnemonic in (Mnemonic.ADD, Mnemonic.SUB)
+    return bool(decoded.stack_pointer_increment)

@@ -1,16 +1,22 @@
 """Tells what an indirect jump is: a jump through a table, a tail call, or beyond us."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import count
 
 from lifter.decode import decode
 from lifter.elf import Image
+from lifter.graphs import postorder
 from lifter.ir import Body, Condition, FlagRule, Kind, Node, Op, source_of
 from lifter.listing import JumpTable
-from lifter.unwind import UnwindTables
+from lifter.unwind import Fde, UnwindTables
 
 _LONGEST = 1 << 14
+_WIDEST_HOLE = 256
+_ADDING = (Kind.ADD, Kind.SUB, Kind.PHI, Kind.SELECT)
+_ACCESSES = (Kind.LOAD, Kind.STORE, Kind.LOAD_RANGE, Kind.STORE_RANGE)
 
 
 def alternatives(op: Op) -> list[Op]:
@@ -25,9 +31,30 @@ def alternatives(op: Op) -> list[Op]:
 
 
 def _address(op: Op) -> int | None:
-    values = set(alternatives(op))
-    only = values.pop()
-    return only.detail if not values and only.kind is Kind.ADDRESS else None
+    values = {value.detail if value.kind is Kind.ADDRESS else None for value in alternatives(op)}
+    return values.pop() if len(values) == 1 else None
+
+
+def _leaves(op: Op, address: int) -> set[Op]:
+    """Those of `address` among the values that `op` is added up from."""
+    summands = postorder([op], lambda op: op.args if op.kind in _ADDING else {source_of(op)} - {op})
+    return {leaf for leaf in summands if leaf.kind is Kind.ADDRESS and leaf.detail == address}
+
+
+def _bases(body: Body, address: int, uses: Iterable[Op]) -> tuple[int, ...]:
+    """Another reference to the same address may be the end of whatever lies before the table."""
+    leaves = {leaf for use in uses for leaf in _leaves(use, address)}
+    users: dict[Op, list[Op]] = defaultdict(list)
+    for op in body.ops():
+        for arg in op.args if op.kind in _ADDING else {source_of(op)} - {op}:
+            users[arg].append(op)
+    derived = set(postorder(leaves, users.__getitem__))
+    for op in body.ops():
+        if op.kind in _ACCESSES and op.args[0] in derived:
+            indexed = _split(op.args[0]) if op.kind is Kind.LOAD and op.bits == 32 else None
+            if indexed is None or indexed[0] != address or indexed[1].kind is Kind.CONST:
+                return ()
+    return tuple(sorted(leaf.address for leaf in leaves))
 
 
 def _split(op: Op) -> tuple[int, Op] | None:
@@ -49,13 +76,17 @@ class TableReader:
     def read(self, body: Body, node: Node, jump: Op) -> JumpTable | None:
         """`jump` is the CALL or SWITCH that ends `node`."""
         tables = {self._one(body, node, jump, target) for target in alternatives(jump.args[0])}
-        return tables.pop() if len(tables) == 1 else None
+        found = [table for table in tables if table]
+        if len(found) < len(tables) or len({replace(table, bases=()) for table in found}) != 1:
+            return None
+        bases = {base for table in found for base in table.bases} if all(table.bases for table in found) else ()
+        return replace(found[0], bases=tuple(sorted(bases)))
 
     def _one(self, body: Body, node: Node, jump: Op, target: Op) -> JumpTable | None:
         if target.kind is Kind.LOAD and (indexed := _split(target.args[0])):
-            address, relative = indexed[0], False
+            address, relative, uses = indexed[0], False, [target.args[0]]
         elif (summed := _split(target)) and (load := _offset_load(summed[1])) and (indexed := _split(load.args[0])):
-            address, relative = summed[0], True
+            address, relative, uses = summed[0], True, [target, load.args[0]]
             if indexed[0] != address:
                 return None
         else:
@@ -66,8 +97,7 @@ class TableReader:
             return None
         if len(targets) < (length or 0) or (not length and self._may_be_junk(jump.address, targets)):
             return None  # to cut it short would hide the cases that follow
-        bases = tuple(i.address for i in body.function.instructions() if i.reference == address)
-        return JumpTable(jump.address, address, targets, relative, bases)
+        return JumpTable(jump.address, address, targets, relative, _bases(body, address, uses))
 
     def _may_be_junk(self, jump: int, targets: tuple[int, ...]) -> bool:
         """With no unwind entry, nothing tells a distant case from the data that follows the table."""
@@ -79,6 +109,8 @@ class TableReader:
         for index in range(length) if length else count():
             place = table + index * (4 if relative else 8)
             target = self._relative_entry(table, place) if relative else self._label_entry(place)
+            if target is None and not relative:
+                target = self._after_hole(place, others, own)
             if target is None or not self.image.is_code(target) or index > _LONGEST or (not length and place in others):
                 return
             home = self.unwind.covering(target)
@@ -108,6 +140,16 @@ class TableReader:
             return None
         home = self.unwind.covering(relocation.target)
         return relocation.target if home and (home.start != relocation.target or not home.starts_as_called) else None
+
+    def _after_hole(self, place: int, others: set[int | None], own: Fde | None) -> int | None:
+        """A null entry of a computed goto's table stands for the next label, if there is one."""
+        for at in range(place, place + 8 * _WIDEST_HOLE, 8):
+            if at > place and at in others:
+                break
+            if at in self.image.relocations or self.image.read(at, 8) != bytes(8):
+                label = self._label_entry(at)
+                return label if label is not None and self.unwind.covering(label) is own else None
+        return None
 
     def _instruction_starts(self, address: int) -> frozenset[int]:
         fde = self.unwind.covering(address)

@@ -59,6 +59,9 @@ class Router:
         """Whether r10, r11 and the flags are dead. The ABI says so for a call by name, which may enter the loader."""
         if any(self._library.conventions[callee].reads & _SCRATCH for callee in callees.functions):
             return False
+        own = self._library.conventions.get(function.address)
+        if own is not None and own.trusts & _SCRATCH:
+            return False
         if callees.slot is not None:
             return True
         if shape(transfer.code).flow is Flow.INDIRECT_JUMP:

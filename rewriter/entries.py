@@ -84,11 +84,16 @@ def after_endbr64(library: Library, address: int) -> int:
 
 def _may_be_data(library: Library, function: Function, usage: Usage) -> bool:
     """Assembly keeps tables among its code, and nothing but decoding them tells them from functions."""
-    address = function.address
-    if not function.unknown or address in usage.callers or address in library.image.initialisers:
-        return False
+    address, image = function.address, library.image
     fde = library.unwind.covering(address)
-    return not (fde and fde.start == address) and all(symbol.address != address for symbol in library.image.exports)
+    if address in usage.callers or address in image.initialisers or (fde and fde.start == address):
+        return False
+    # With no section to say where the code ends, constants that the linker put beside it would pass for functions.
+    is_mixed = image.is_code(image.segments[0].address) and not image.data_sections
+    if not function.unknown and (fde or not is_mixed or library.is_called_by_pointer(address)):
+        return False
+    is_exported = any(symbol.address == address for symbol in image.exports)
+    return not is_exported or (address in image.untyped and function.unknown is not None)
 
 
 @dataclass(slots=True)

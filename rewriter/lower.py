@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lifter.decode import JUMP, Flow, shape
-from lifter.elf import Image
+from lifter.decode import JUMP, Flow, end_of, shape
 from lifter.listing import FIRST_LABEL, Block, Function, Instruction
 from lifter.unwind import UnwindTables
 from rewriter.additions import Routine
@@ -15,6 +14,7 @@ from rewriter.gaps import is_cut_short, is_stand_in, resumption
 from rewriter.layout import LINE, Label, Op, Run
 from rewriter.order import alignments, loop_heads, order_blocks
 
+_NOP = b"\x90"
 _TRANSFERS = (Flow.CALL, Flow.INDIRECT_CALL, Flow.JUMP, Flow.INDIRECT_JUMP)
 
 
@@ -33,7 +33,7 @@ def lower_function(
     aligned = {label: size if heads else min(size, 16) for label, size in alignments(function, order, heads).items()}
     # A loop that the compiler did not align keeps its place in the cache line too, up to the first edit.
     run = Run(phase=function.address % LINE if heads else None)
-    lowering = _Lowering(unwind.image, function, router, bases, extra_depths(function, original), aligned, run)
+    lowering = _Lowering(unwind, function, router, bases, extra_depths(function, original), aligned, run)
     for part in parts:
         lowering.add_part(part)
     return run
@@ -41,7 +41,7 @@ def lower_function(
 
 @dataclass(slots=True)
 class _Lowering:
-    image: Image
+    unwind: UnwindTables
     function: Function
     router: Router
     bases: Mapping[int, int]
@@ -58,7 +58,7 @@ class _Lowering:
             if label in self.aligned:
                 run.alignments[len(run.ops)] = self.aligned[label]
             self._add_block(blocks[label], following)
-            if (address := resumption(self.image, blocks[label])) is None:
+            if (address := resumption(self.unwind.image, blocks[label])) is None:
                 continue
             if following is None and is_cut_short(blocks[label]):
                 resumptions.insert(0, address)
@@ -79,7 +79,7 @@ class _Lowering:
     def _add_block(self, block: Block, following: int | None) -> None:
         body, last = list(block.instructions), block.instructions[-1]
         branches = bool(block.successors) and is_direct_jump(last.code)
-        if branches or is_stand_in(self.image, last):
+        if branches or is_stand_in(self.unwind.image, last):
             body.pop()
         while following in self.aligned and body and not branches and is_nop(body[-1].code):
             body.pop()
@@ -100,10 +100,18 @@ class _Lowering:
                 assert not isinstance(line.reference, str)
                 self.run.ops.append(Op(line.code, line.reference, None, address, origin, depth))
                 depth += stack_growth(line.code)
+            if flow is Flow.CALL and self._returns_past_its_entry(block, instruction):
+                self.run.ops.append(Op(_NOP, None, None, None, origin, depth))
         elif reference is not None and reference >= FIRST_LABEL and reference in self.function.blocks:
             self.run.ops.append(Op(code, None, reference, address, origin, depth))
         else:
             self.run.ops.append(Op(code, self.bases.get(address, reference), None, address, origin, depth))
+
+    def _returns_past_its_entry(self, block: Block, call: Instruction) -> bool:
+        """A call that ended the copy's unwind entry too would be taken not to return."""
+        fde = self.unwind.covering(call.address)
+        goes_on = call is not block.instructions[-1] or (bool(block.successors) and block.landing_pad is None)
+        return goes_on and fde is not None and fde.end == end_of(call)
 
     def _add_branch(self, branch: Instruction, successors: tuple[int, ...], following: int | None) -> None:
         code, taken, other = branch.code, successors[0], successors[-1]

@@ -14,6 +14,8 @@ _FAR_BELOW = range((1 << 64) - (1 << 31), (1 << 64) - (1 << 30))
 
 def obstacle_to_copying(library: Library, function: Function) -> str | None:
     unwind = library.unwind
+    if shared := next((table for table in function.tables if table.relative and not table.bases), None):
+        return f"the jump at {shared.jump:#x} shares its table's base register with other data"
     for block in function.blocks.values():
         last = block.instructions[-1]
         if last.address - function.address in (0, len(ENDBR64)) and is_stand_in(library.image, last):

@@ -12,7 +12,7 @@ from analyses.sni.atoms import AtomTable
 from analyses.sni.comparisons import Comparison, branch_comparison
 from analyses.sni.equations import PUBLIC, Atom, as_set
 from analyses.sni.outline import Call, Edge, Outline, Step
-from analyses.spectre.canary import is_canary_check
+from analyses.spectre.canary import gives_up, is_canary_check
 from analyses.spectre.facts import Input, stack_word
 from analyses.spectre.pointers import input_of
 from lifter import registers
@@ -172,7 +172,9 @@ class _Reducer:
         branch = node.ops[-1]
         if is_canary_check(node):
             # In a memory-safe run it never fails.
-            step.leaving = [edge for edge, after in zip(step.leaving, node.successors, strict=True) if _goes_on(after)]
+            step.leaving = [
+                edge for edge, after in zip(step.leaving, node.successors, strict=True) if not gives_up(after)
+            ]
         elif branch.address not in self.secret_sites and (compared := branch_comparison(node)):
             for edge, holds in zip(step.leaving, (compared, compared.negated()), strict=True):
                 self._outcome(edge, holds)
@@ -187,10 +189,6 @@ class _Reducer:
             if holds.relation is Condition.NE and self.table.bits[left].mask.bit_count() == 1 and holds.right == 0:
                 edge.reveals |= 1 << left
         edge.equal = holds.relation is Condition.E
-
-
-def _goes_on(node: Node) -> bool:
-    return bool(node.successors) or not node.ops or node.ops[-1].kind is not Kind.CALL
 
 
 def _is_followed(at: Input) -> bool:

@@ -22,11 +22,13 @@ def is_canary_check(node: Node) -> bool:
         len(compared) == 2
         and any(map(is_canary, compared))
         and any(value.kind is Kind.LOAD and not is_canary(value) for value in compared)
-        and any(map(_gives_up, node.successors))
+        and any(map(gives_up, node.successors))
     )
 
 
-def _gives_up(node: Node) -> bool:
-    if not node.ops and len(node.successors) == 1:
-        node = node.successors[0]  # padding
+def gives_up(node: Node) -> bool:
+    """Padding, or protection on the edge, may come first."""
+    for _ in range(3):
+        if len(node.successors) == 1 and all(op.kind in (Kind.FENCE, Kind.TRACK) for op in node.ops):
+            node = node.successors[0]
     return not node.successors and bool(node.ops) and node.ops[-1].kind is Kind.CALL

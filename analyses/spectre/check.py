@@ -85,7 +85,7 @@ class _Search:
 
     def story(self, links: list[Link]) -> _Story | None:
         link = next((link for link in links if link.source in self.steps and counts(link, self.untrusted)), None)
-        return link and self._extended(link)
+        return None if link is None else self._extended(link)
 
     def _extended(self, link: Link) -> _Story:
         if link.source == OWN_SOURCE:

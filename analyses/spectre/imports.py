@@ -38,6 +38,7 @@ _SPILL_NOTHING = _COPYING | {
     "explicit_bzero",
     "__explicit_bzero_chk",
 }
+_FLOATING_ARGUMENTS = range(registers.ZMM0, registers.ZMM0 + 8)
 _FRESH_MEMORY = {"malloc", "calloc", "realloc", "aligned_alloc", "_Znwm", "_Znam", "__cxa_allocate_exception"}
 
 
@@ -45,9 +46,8 @@ _FRESH_MEMORY = {"malloc", "calloc", "realloc", "aligned_alloc", "_Znwm", "_Znam
 def import_summary(name: str | None, pushed: int) -> Summary:
     """`pushed` stack words look like arguments. Without a name, it is a function that the application supplies."""
     count = _ARGUMENT_COUNTS.get(name or "")
-    arguments = (
-        registers.ARGUMENTS[:count] if count is not None else (*registers.ARGUMENTS, *map(stack_word, range(pushed)))
-    )
+    unnamed = (*registers.ARGUMENTS, *map(stack_word, range(pushed)), *(_FLOATING_ARGUMENTS if name else ()))
+    arguments = unnamed if count is None else registers.ARGUMENTS[:count]
     requires = sum(map(transient, arguments)) | (ON_ENTRY[WRONG_PATH] if name in _SEARCHING else 0)
     clobbers = registers.CALLER_SAVED if name in _SPILL_NOTHING else registers.ALL
     states = dict.fromkeys(ON_ENTRY, OWN) | {WRONG_PATH: OWN | ON_ENTRY[WRONG_PATH]}

@@ -60,7 +60,7 @@ def place_masks(library: Library, function: Function, needs: Needs, lasting: boo
 
     Unless masks are `lasting`, that holds only up to the next branch or call.
     """
-    liveness = library.liveness(function)
+    liveness, kept = library.liveness(function), library.conventions[function.address].kept & FLAGS
     order = liveness.order[::-1]
     loops = graphs.loops(order, liveness.predecessors)
     stable_after: dict[int, Mask] = {}
@@ -71,6 +71,7 @@ def place_masks(library: Library, function: Function, needs: Needs, lasting: boo
             stable &= stable_after.get(before, _MASKABLE)
         stable &= ~_written(library, liveness, loops.get(label, set()))
         code, live = function.blocks[label].instructions, liveness.within(label, library.convention_at)
+        live = [each | kept for each in live]
         requests = _requests(code, needs)
         for index, instruction in enumerate(code):
             for request in requests.get(index, ()):

@@ -34,8 +34,10 @@ from analyses.spectre.regions import ANYWHERE, Base, Frame, Reach, Region, reach
 from analyses.spectre.skeleton import CallSite, Segment, Sink, Skeleton, Store
 from lifter.calls import ENDBR64
 from lifter.decode import shape
+from lifter.frame import STACK_WORDS
 from lifter.ir import START, Body, Kind, Node, Op, Slot, signed
 from lifter.library import Callees, Library
+from lifter.ranges import UNBOUNDED
 from lifter.registers import CALLEE_SAVED, CF, RSP
 
 _NOTHING: Origins = {}
@@ -58,7 +60,7 @@ class _Reducer:
         self.pointers = Pointers(body, self._callees)
         self.sizes: dict[StackSlot, int] = {}
         self.frame = Frame(self.pointers.extents, self.sizes)
-        self.stack_was_set = any(op.kind is Kind.NEW_STACK for node in body.nodes if node.depth for op in node.ops)
+        self.stack_was_set = any(self._sets_stack(op) for node in body.nodes if node.depth for op in node.ops)
         self.segments: list[Segment] = []
         self.numbers: dict[Op, int] = {}
         self.defined: dict[Op, tuple[Segment, Origins]] = {}
@@ -69,6 +71,8 @@ class _Reducer:
         self.masked: set[Op] = set()
         self.spills: dict[StackSlot, tuple[Origins, dict[Store, int]]] = {}
         """Slots written in this segment, each with the wrong-path stores since."""
+        self.stored: set[Slot] = set()
+        """The frame's words that this segment wrote."""
         self.droppable = set(self._droppable_spills())
         self.sinks: dict[tuple[Fact, ...], Sink] = {}
 
@@ -123,7 +127,7 @@ class _Reducer:
     def _open(self, segment: Segment) -> None:
         self.segment, self.blind = segment, BLIND
         self.segments.append(segment)
-        for table in (self.local, self.masked, self.spills, self.sinks):
+        for table in (self.local, self.masked, self.spills, self.stored, self.sinks):
             table.clear()
 
     def _close(self) -> None:
@@ -199,12 +203,21 @@ class _Reducer:
             self.local[op] = origins = {self.blind: 0} if self._of(op.args[0]) else _NOTHING
             self.defined[op] = self.segment, origins
         elif op.kind is Kind.NEW_STACK:
-            self.segment.new_stack, self.stack_was_set = op.address, True
-            self.blind = self.blind if self._is_poisoned(op.args[0]) else WRONG_PATH
+            if self._sets_stack(op):
+                self.segment.new_stack, self.stack_was_set = op.address, True
+                self.blind = self.blind if self._is_poisoned(op.args[0]) else WRONG_PATH
         elif image.is_read_only(op.args[0].detail, 8) and image.read(op.args[0].detail, 8) == POISON:
             self.blind = WAS_BLIND
         else:
             self.blind = WRONG_PATH
+
+    def _sets_stack(self, op: Op) -> bool:
+        """An `alloca` does too, since on a wrong path its size may be enough to turn the sign of rsp."""
+        if op.kind is not Kind.NEW_STACK:
+            return False
+        value = op.args[0]
+        moved = value.kind in (Kind.ADD, Kind.SUB) and value.args[0] in self.body.stack_pointers
+        return not moved or self.pointers.longest(value.args[1]) == UNBOUNDED
 
     def _by_rsp(self, access: Op) -> bool:
         return shape(self.instructions[access.address].code).decoded.memory_base in (Register.RSP, Register.NONE)
@@ -272,6 +285,7 @@ class _Reducer:
     def _store(self, op: Op) -> None:
         if op.kind is Kind.STORE and op.detail:
             slot = StackSlot(self.pointers.anchors[op.detail.anchor], op.detail.offset)
+            self.stored.update(Slot(op.detail.anchor, slot.offset + at) for at in range(0, op.bits // 8, 8))
             if slot in self.sizes:
                 self.spills[slot] = self._of(op.args[1]), {}
         size = op.bits // 8 if op.kind is Kind.STORE else self.pointers.longest(op.args[2])
@@ -314,6 +328,9 @@ class _Reducer:
         for word, slot, value in self._stack_arguments(op):
             inputs[word], values[word] = self._content(slot), value
             pushed += word == stack_word(pushed) and (slot in self.spills or op.detail.tail)
+        if callees is not None and (top := self.body.frame.get(op.args[1])):
+            while pushed < STACK_WORDS and Slot(top.anchor, top.offset + 8 + 8 * pushed) in self.stored:
+                pushed += 1  # a struct that is passed by value is stored in wider pieces
         regions: dict[Input, Region] = {}
         if callees is not None and callees.functions:
             regions = {at: found for at, value in values.items() if (found := self.pointers.region(value)) != ANYWHERE}

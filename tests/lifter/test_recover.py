@@ -24,6 +24,7 @@ CODE.add("stops", "call @fatal; @data: .byte 6; @fatal: call @abort; .byte 6; @a
 CODE.add("may_stop", "call @maybe; @after: ret; @maybe: test edi, edi; jz 1f; call abort; 1: ret")
 CODE.add("keeps_r11", "mov r11, rdi; call @leaf; add rax, r11; ret; @leaf: mov eax, 1; ret")
 CODE.add("private", "push rbx; mov r10, rdi; call @f; adc rbx, 0; mov rax, rbx; pop rbx; ret; @f: add rbx, r10; ret")
+CODE.add("twice", "push 0; call _setjmp; pop rax; ret")
 CODE.add("saves", "call @f; ret; @f: push rbx; mov rbx, rdi; lea rax, [rbx+1]; pop rbx; ret")
 
 NEW = ["sha256rnds2 xmm1, xmm2", "sha1msg1 xmm1, [rdi]", "vpmadd52luq zmm1, zmm2, zmm3", "vprotd xmm1, xmm2, 7"]
@@ -146,6 +147,11 @@ def test_a_helper_takes_and_returns_values_anywhere(lifted):
 def test_a_saved_register_is_restored_not_clobbered(lifted):
     convention = lifted.library.conventions[lifted.at["saves_f"]]
     assert (convention.restores, convention.clobbers) == (mask_of(RBX), mask_of(RAX))
+
+
+def test_a_slot_may_change_before_setjmp_returns_again(lifted):
+    (reload,) = (op for op in lifted.body("twice").ops() if op.kind is Kind.LOAD)
+    assert len(reload.args) == 1
 
 
 @pytest.mark.parametrize("number", range(len(NEW)), ids=NEW)

@@ -16,7 +16,7 @@ from lifter.ir import Kind, Node, Op, source_of
 MOST_ITERATIONS = 1024
 _DEEPEST, _MOST_VALUES = 40, 30_000
 _SOLVER_STEPS = 20_000_000
-"""Z3's resource count, so that the result does not depend on the machine's speed."""
+"""For one loop. It is Z3's resource count, so that the result does not depend on the machine's speed."""
 
 
 class Bound(NamedTuple):
@@ -99,18 +99,18 @@ class _Unrolling:
         self._values: dict[tuple[Op, int], Any] = {}
         self._running: dict[tuple[Node, int], Any] = {}
         self._stays: list[Any] = []
-        self._depth = 0
+        self._depth = self._steps = 0
 
     def most_stays(self, exit_: Node) -> int | None:
         possible, impossible = 0, 1
         while self._may_stay(exit_, impossible):
-            if impossible > MOST_ITERATIONS or len(self._values) > _MOST_VALUES:
+            if impossible > MOST_ITERATIONS or len(self._values) > _MOST_VALUES or self._steps >= _SOLVER_STEPS:
                 return None
             possible, impossible = impossible, 2 * impossible - (impossible > 2)
-        while impossible - possible > 1:
+        while impossible - possible > 1 and self._steps < _SOLVER_STEPS:
             middle = impossible - 1 if impossible == 2 * possible - 1 else (possible + impossible) // 2
             possible, impossible = (middle, impossible) if self._may_stay(exit_, middle) else (possible, middle)
-        return possible
+        return impossible - 1
 
     def _may_stay(self, exit_: Node, times: int) -> bool:
         inside = next(node for node in exit_.successors if node in self.loop)
@@ -120,9 +120,11 @@ class _Unrolling:
                 self._value(phi, turn)
             self._stays.append(self._chooses(exit_, inside, turn))
         solver = self.z3.SolverFor("QF_BV", ctx=self.context)
-        solver.set("rlimit", _SOLVER_STEPS)
+        solver.set("rlimit", _SOLVER_STEPS - self._steps)
         solver.add(*self._guards(), *self._stays[:times])
-        return bool(solver.check() != self.z3.unsat)
+        answer = solver.check()
+        self._steps = solver.statistics().get_key_value("rlimit count")  # the context's, so it adds up
+        return bool(answer != self.z3.unsat)
 
     def _guards(self) -> list[Any]:
         """The branches that were taken to get to the loop."""

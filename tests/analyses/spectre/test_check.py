@@ -109,6 +109,10 @@ CODE = Annotated(
     callee_stores_safely=f"""push rdx; call 1f; pop rax; mov eax, [rax]; ret; 1: {GUARD}; mov [rsi+8], rcx; 9: ret""",
     callee_gets_a_wild_pointer=f"""push rdx; add rsi, rdi; call 1f; pop rax; mov eax, [rax]  # address
         ret; 1: {GUARD}; mov [rsi+8], rcx; 9: ret""",
+    floating_argument=f"""{GUARD}; movsd xmm0, [rsi+rdi]; jmp exp  # address
+        9: ret""",
+    struct_argument=f"""{GUARD}; sub rsp, 24; movups xmm8, [rsi+rdi]; movups [rsp], xmm8; call consume  # address
+        lfence; add rsp, 24; 9: ret""",
     recursion="""lfence; call 1f; ret; 1: mov rdi, [rdi]  # address
         dec esi; jz 2f; call 1b; 2: ret""",
 )

@@ -39,6 +39,10 @@ CODE = Annotated(
     loaded_after_the_mask=masked(f"{GUARD}; {UPDATE}; {MASK}; {LOAD}"),
     flag_dropped=masked(f"mov r8, rsp; {GUARD}; {UPDATE}; mov rsp, r8; {LOAD}; {MASK}"),
     flag_cleared=masked(f"{GUARD}; {UPDATE}; and rsp, rcx; {LOAD}; {MASK}; add rsp, rdx"),
+    flag_lost_to_an_alloca=masked(f"{GUARD}; {UPDATE}; sub rsp, rcx; {LOAD}; {MASK}; add rsp, rcx"),
+    flag_kept_by_a_small_one=masked(
+        f"{GUARD}; {UPDATE}; and ecx, 31; sub rsp, rcx; {LOAD}; {MASK}; add rsp, rcx", leaks=False
+    ),
     flag_dies_at_an_import=masked(f"{GUARD}; {UPDATE}; call getpid; {MASK}"),
     callee_branches=masked(
         f"{GUARD}; {UPDATE}; call 1f; {LOAD}; {MASK}", helper="1: test ecx, ecx; jz 2f; nop; 2: ret"
