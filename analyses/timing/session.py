@@ -33,6 +33,8 @@ type Sizes = tuple[tuple[int, int], ...]
 
 BUDGET = 4_000_000
 """Operations that one policy function may evaluate."""
+_QUESTION = 4
+"""Operations that take as long as asking the caller about one object, to see whether an earlier result fits."""
 _HEAVY = 1000
 _DEEPEST = 48
 _MOST_REENTRIES = 3
@@ -79,6 +81,7 @@ class Session:
             binding, arguments = bind()
             known = self._summaries.setdefault((function, arguments, tracks_control, sizes, *binding.bias.values()), {})
             for footprint, by_answers in known.items():
+                self._spend(_QUESTION * (1 + sum(map(len, footprint))))
                 if summary := by_answers.get(binding.answers(footprint)):
                     break
                 binding, _ = bind()
