@@ -13,8 +13,6 @@ from tests.support.process import run
 from tests.support.system import system_library
 
 BUNDLED = sorted(PROFILES.glob("*.toml"))
-# Its functions take a handle that only the library can make, and a policy cannot say how.
-RUNNABLE = [path for path in BUNDLED if path.stem != "libgcrypt"]
 
 
 def installed(profile):
@@ -31,7 +29,7 @@ def test_a_profile_is_picked_and_names_only_real_exports(profile):
     assert len(policy.accepts) == len(written.get("accept", []))
 
 
-@pytest.mark.parametrize("profile", RUNNABLE, ids=lambda path: path.stem)
+@pytest.mark.parametrize("profile", BUNDLED, ids=lambda path: path.stem)
 def test_each_function_runs_and_writes_within_its_sizes(profile):
     found = results(installed(profile), read_profile(profile), count=3)
     assert [name for name, runs in found.items() if any(one.signal or one.overran for one in runs)] == []
