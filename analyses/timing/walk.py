@@ -13,7 +13,7 @@ from analyses.timing.induction import Induction
 from analyses.timing.interpreter import Record
 from analyses.timing.registers import test_of
 from analyses.timing.values import PUBLIC, Value, join, resize
-from lifter.ir import Kind, Node, Op
+from lifter.ir import Condition, Kind, Node, Op
 from lifter.solver import BudgetSpent
 
 _MOST_ROUNDS = 64
@@ -24,6 +24,7 @@ _SHORT = 2000
 """Operations that a counted loop may run in all, and still be unrolled."""
 _SMALL = 1 << 24
 _LONGEST_TRIAL = 30_000
+_PATIENCE_WITH_PASSES, _PATIENCE_WITH_PICKS = 16, 4
 
 
 class Walk(Blocks):
@@ -73,7 +74,7 @@ class Walk(Blocks):
         last = counting.last[loop]
         if loop in counting.bounded and _only_reads_vectors(ops):
             return False
-        return loop not in counting.bounded or (last < _MOST_UNDECIDED and last * len(ops) < _SHORT)
+        return loop not in counting.bounded or (last < _MOST_UNDECIDED and last * len(ops) < _SHORT * _patience(loop))
 
     def _unroll(self, loop: Loop, entry: State) -> bool:
         """Whether the loop came to an end. Its values, records and exits then cover all iterations."""
@@ -84,7 +85,7 @@ class Walk(Blocks):
         records: dict[Node, Record] = {}
         exits: dict[Node, dict[Node | None, State]] = {}
         state: State | None = entry
-        undecided = 0
+        undecided, longest = 0, _LONGEST_TRIAL * _patience(loop)
         for iteration in range(counting.last[loop] + 1):
             counting.forget(loop.head.phis)
             self._block(loop.head, state)
@@ -96,7 +97,7 @@ class Walk(Blocks):
             state = self._arrive(loop.head, latches)
             if state is None:
                 break
-            if iteration == _MOST_UNROLLED or undecided > _MOST_UNDECIDED or self.steps - start > _LONGEST_TRIAL:
+            if iteration == _MOST_UNROLLED or undecided > _MOST_UNDECIDED or self.steps - start > longest:
                 return False
             outer = {op: value for op, value in state.sharper.items() if self.flow.home.get(op) not in loop.nodes}
             state = state._replace(sharper=outer, facts=entry.facts)
@@ -211,6 +212,17 @@ def _only_reads_vectors(ops: list[Op]) -> bool:
     """As a pass over a table does. Its iterations have nothing to tell apart."""
     accesses = [op for op in ops if op.kind is Kind.LOAD or op.kind is Kind.STORE]
     return bool(accesses) and all(op.kind is Kind.LOAD and op.bits >= 128 for op in accesses)
+
+
+def _patience(loop: Loop) -> int:
+    """A loop that was worth unrolling still is once a repair has made it read whole tables."""
+    inner = [part for part in loop.rest if isinstance(part, Loop)]
+    if any(_only_reads_vectors([op for node in each.nodes for op in node.ops]) for each in inner):
+        return _PATIENCE_WITH_PASSES
+    selects = (op for node in loop.nodes for op in node.ops if op.kind is Kind.SELECT)
+    tests = (test_of(op.args[0]) for op in selects if any(arm.kind is Kind.LOAD for arm in op.args[1:]))
+    picks = any(test and test[1] in (Condition.E, Condition.NE) for test in tests)
+    return max([_PATIENCE_WITH_PICKS if picks else 1, *map(_patience, inner)])
 
 
 def _calls(loop: Loop) -> bool:
