@@ -16,6 +16,7 @@ _NEVER_RETURN = frozenset(
     __cxa_throw_bad_array_new_length __cxa_pure_virtual __cxa_deleted_virtual _Unwind_Resume _ZSt9terminatev
     _ZSt21__glibcxx_assert_failPKciS0_S0_""".split()  # noqa: SIM905
 )
+RETURN_TWICE = frozenset({"setjmp", "_setjmp", "sigsetjmp", "__sigsetjmp", "vfork", "getcontext", "swapcontext"})
 
 
 class Callees(NamedTuple):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from iced_x86 import Code, Mnemonic, OpKind, Register
 
 from lifter import registers
-from lifter.calls import Callees
+from lifter.calls import RETURN_TWICE, Callees
 from lifter.decode import Flow, locate, shape
 from lifter.graphs import postorder
 from lifter.ir import Convention, signed
@@ -21,13 +21,12 @@ from lifter.registers import RSP, Mask
 from lifter.solver import settle
 
 _IMMEDIATES = (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64)
-_RETURN_TWICE = frozenset({"setjmp", "_setjmp", "sigsetjmp", "__sigsetjmp", "vfork", "getcontext", "swapcontext"})
 
 
 def convention_of(callees: Callees, conventions: Mapping[int, Convention]) -> Convention:
     if callees.direct:
         return conventions[callees.functions[0]]
-    if not _RETURN_TWICE.isdisjoint(callees.imports):
+    if not RETURN_TWICE.isdisjoint(callees.imports):
         return ABI._replace(reaches_up=True)
     return ABI if callees.returns else ABI._replace(returns=False)
 

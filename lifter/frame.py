@@ -112,6 +112,9 @@ class _SlotPass:
                 step = _constant_part(other) if op.kind is Kind.ADD else -_constant_part(other)
                 self.indexed[op] = place = place._replace(offset=place.offset + step)
                 self._expose(place)
+                if source_of(other).kind is Kind.SUB:  # the negated size of an `alloca` leads into that
+                    for anchor in (anchor for anchor in self.extents if anchor.kind is Kind.SUB):
+                        self._expose(Slot(anchor, 0))
 
     def _expose(self, place: Slot) -> None:
         self.floors[place.anchor] = min(place.offset, self.floors.get(place.anchor, UNBOUNDED))

@@ -278,6 +278,14 @@ def opaque(arguments: tuple[Value, ...], detail: Opaque, bits: int) -> Value:
     return anything(bits, bool(secret))
 
 
+def remainder(arguments: tuple[Value, ...], divisor: Value, detail: Opaque, bits: int) -> Value:
+    """`arguments` are the divisor and both halves of the dividend."""
+    secret = any(each.secret for each in arguments)
+    if detail.mnemonic == "idiv" and any(signed(resize(each, bits), bits)[0] < 0 for each in arguments):
+        return anything(bits, secret)
+    return number(bits, 0, max(unsigned(resize(divisor, bits))[1] - 1, 0), -secret)
+
+
 _LANE_SHIFTS = {"psll": shift_left, "psrl": shift_right, "psra": shift_signed}
 BINARY: dict[Kind, Callable[[Value, Value, int], Value]] = {
     Kind.ADD: add,

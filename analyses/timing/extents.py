@@ -48,9 +48,14 @@ def confine(prover: Prover, address: Op, length: Op, store: bool) -> tuple[Value
         low = max(low, prover.lower(form))
         end = min(end, prover.upper(form.plus(length_form(prover, length))))
     if store and not value.secret:
-        start = min(max(low, form.constant), place.high) if form else low
+        start: int | None = min(max(low, form.constant), place.high) if form else low
+        is_cursor = _has_cursor(prover.registers, place, address)
+        if is_cursor:  # it holds the whole offset, so only the side that it does not run away to says where it began
+            start = place.high if low == -UNBOUNDED < place.high < UNBOUNDED else low if low > -UNBOUNDED else None
         for field_start, field_end in _index_fields(prover.registers, place, address, length):
-            low = start if form and min(form.terms.values(), default=0) > 0 else low
+            if start is None:
+                break
+            low = start if form and not is_cursor and min(form.terms.values(), default=0) > 0 else low
             low, end = (low, min(end, field_start)) if field_start > start else (low, end)
             low = max(low, field_end) if field_end <= start else low
     return within(value, place, low, end - least) or value, end
@@ -71,6 +76,16 @@ def reach_of_callee(prover: Prover, call: Op, base: int, start: int) -> tuple[in
     fields = _index_fields(prover.registers, pointer(base, start, start), *indexed)
     below = max((end for _, end in fields if end <= start), default=-UNBOUNDED)
     return below, min((first for first, _ in fields if first > start), default=UNBOUNDED)
+
+
+def _has_cursor(registers: Registers, place: Pointer, address: Op) -> bool:
+    """Whether the address comes from a pointer that is kept in the object that it points into."""
+    loads = (op for op in inputs_of(address) if op.kind is Kind.LOAD and not is_reload(op) and op in registers.values)
+    return any(
+        all(any(each.base == place.base for each in registers[op].pointers) for op in (load, load.args[0]))
+        and any(each.low < each.high for each in registers[load].pointers)
+        for load in loads
+    )
 
 
 def _index_fields(registers: Registers, place: Pointer, *ops: Op) -> list[tuple[int, int]]:

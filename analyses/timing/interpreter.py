@@ -22,10 +22,13 @@ from analyses.timing.values import (
     FRAME,
     PAGE,
     PUBLIC,
+    Pointer,
     Value,
     address_of,
     anything,
+    anywhere,
     constant,
+    merged,
     pointer,
     resize,
     sole_pointer,
@@ -91,6 +94,8 @@ class Interpreter:
         self.record = Record()
         self._results: dict[Location, Value] = {}
         self._prover: Prover | None = None
+        self._allocas: dict[int, Pointer] = {}
+        """By object, the place in an older one that it was cut from."""
         self.values[program.body.stack_pointer] = address_of(FRAME, 0, _STACK_ALIGNMENT, _RETURN_ADDRESS)
         objects.regions[FRAME] = Region(
             Space.FRAME, "", program.body.function.address, 0, _STACK_ALIGNMENT, _RETURN_ADDRESS
@@ -115,6 +120,8 @@ class Interpreter:
                 values[op] = value = rule(values[left], values[right], op.bits)
                 if value.pointers and values[right].pointers and values[left].pointers:
                     self._combine_pointers(op)
+                if value.pointers and self._allocas:
+                    values[op] = self._reaching_allocas(values[op])
             elif op.kind is Kind.CALL:
                 results = self._call(self, op)
                 if results is None:
@@ -167,6 +174,17 @@ class Interpreter:
         )
         base = self.objects.create(op.address, region, self.program.frame_bias)
         self.values[op] = address_of(base, 0, alignment, region.residue)
+        if op.kind is Kind.SUB and not self._realigns(op) and (top := sole_pointer(self.values[op.args[0]])):
+            self._allocas[base] = top
+
+    def _reaching_allocas(self, value: Value) -> Value:
+        """clang may get to an `alloca` by subtracting its size once more from the older stack pointer."""
+        reached = anywhere(
+            pointer(base, 0, 0)
+            for base, top in self._allocas.items()
+            if any(each.base == top.base and each.low < top.low for each in value.pointers)
+        )
+        return value._replace(pointers=merged(value.pointers + reached)) if reached else value
 
     def _realigns(self, op: Op) -> int | None:
         """The alignment that `rsp - ((rsp & mask) + size)` has."""

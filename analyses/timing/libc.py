@@ -8,6 +8,7 @@ from analyses.timing import arithmetic
 from analyses.timing.facts import UNBOUNDED, Region, Space
 from analyses.timing.interpreter import Interpreter, term
 from analyses.timing.values import (
+    DATA,
     NULL,
     PAGE,
     PUBLIC,
@@ -23,7 +24,7 @@ from analyses.timing.values import (
     resize,
 )
 from analyses.timing.visits import Sink
-from lifter.calls import never_returns
+from lifter.calls import RETURN_TWICE, never_returns
 from lifter.ir import Kind, Op
 from lifter.registers import ARGUMENTS, Location
 
@@ -160,8 +161,25 @@ class Site:
         """Given a secret, it may hand it back in its result or behind any pointer. Whether it leaks, we cannot say."""
         crosses = self.is_given_secret()
         self.interpreter.record.foreign[self.call.address] = self.name, crosses
+        if self._passes_own_function() and (crosses or self._globals_hold_secret()):
+            self._give_up("may call the library back with a secret in reach")
         self.overwrite_arguments(crosses)
         return SECRET if crosses else PUBLIC
+
+    def _passes_own_function(self) -> bool:
+        is_code = self.interpreter.objects.tables.image.may_start_function
+        places = (each for value in self.values for each in value.pointers)
+        return any(each.base == DATA and each.low == each.high and is_code(each.low) for each in places)
+
+    def _globals_hold_secret(self) -> bool:
+        return bool(self.interpreter.objects.secrecy(self.interpreter.memory, DATA, -1))
+
+    def _give_up(self, why: str) -> None:
+        self.interpreter.record.unknown = f"the call of {self.name} at {self.call.address:#x} {why}"
+
+    def returns_twice(self) -> Value:
+        self._give_up("may return a second time")
+        return PUBLIC
 
     def output(self) -> Value:
         """It writes to no memory of ours. A secret that is printed is worth a line in the report."""
@@ -228,5 +246,6 @@ SUMMARIES = (
     )
     | _each("fwrite write puts fputs putchar fputc putc perror fflush open close", Site.output)
     | _each("printf fprintf __printf_chk __fprintf_chk", Site.output)
+    | _each(" ".join(RETURN_TWICE), Site.returns_twice)
     | _each("munmap mlock munlock mprotect madvise", Site.harmless, arguments=2)
 )

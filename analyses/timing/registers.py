@@ -19,6 +19,7 @@ from analyses.timing.values import (
     unsigned,
 )
 from lifter.ir import Kind, Node, Op
+from lifter.registers import RDX
 
 type Facts = dict[Test, None]
 """Conditions that hold on every path to a point, in the order they were met."""
@@ -55,6 +56,9 @@ class Registers:
             return resize(values[args[-1]], op.bits)
         if kind is Kind.FLAGS:
             return SECRET if any(resize(values[arg], op.bits).secret for arg in args) else PUBLIC
+        if kind is Kind.OPAQUE and op.detail.output == RDX and op.detail.mnemonic in ("div", "idiv") and op.bits >= 32:
+            divisor = next((arg for arg in args if arg.kind is Kind.LOAD and arg.address == op.address), args[0])
+            return arithmetic.remainder(tuple([values[arg] for arg in args]), values[divisor], op.detail, op.bits)
         if kind is Kind.OPAQUE:
             return arithmetic.opaque(tuple([values[arg] for arg in args]), op.detail, op.bits)
         if kind is Kind.SHUFFLE:

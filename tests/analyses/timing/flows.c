@@ -79,3 +79,14 @@ void counts_by_a_secret(const uint8_t *key, size_t n) {
 int compares(const uint8_t *key, const uint8_t *other, size_t n) { return memcmp(key, other, n) == 0; }
 int calls_back(const uint8_t *key, int (*callback)(const uint8_t *)) { return table[callback(key) & 255]; }
 int recurses(const uint8_t *key, size_t n) { return n ? table[recurses(key + 1, n - 1) & 1] + *key : 0; }
+int leaks_through_an_alloca(const uint8_t *key, size_t n) {
+    uint8_t *b = __builtin_alloca((n & 15) + 16);
+    memcpy(b, key, 16);
+    __asm__ volatile("" :: "r"(b) : "memory");
+    return table[b[7]];
+}
+int leaks_through_a_cursor_in_memory(const uint8_t *key, size_t n) {
+    uint8_t b[32] = {0}, *volatile at = b + 32;
+    for (size_t left = n % 2 + 30; left--;) *--at = key[left];
+    return table[((volatile uint8_t *)b)[3]];
+}

@@ -124,3 +124,19 @@ def test_asking_for_timing_with_nothing_to_look_at_is_an_error():
 def test_ir_shows_sensitivity():
     shown = run_stanch("ir", build_shapes().path, "substitute", "--show", "sensitivity", "--policy", SHAPES_POLICY)
     assert re.search(r"reads data\[0x\w+:0x\w+\].*secret-address from", shown.stdout)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("qsort(key, 8, 1, by_table); return 0;", "may call the library back"),
+        ("volatile int seen = 0; if (setjmp(back)) return table[seen]; seen = *key; longjmp(back, 1);", "second time"),
+    ],
+)
+def test_control_that_the_c_library_hands_back_is_unknown(body, reason):
+    source = f"""#include <setjmp.h>\n#include <stdlib.h>
+    static volatile char table[256]; static jmp_buf back;
+    static int by_table(const void *a, const void *b) {{ return table[*(unsigned char *)a]; }}
+    int f(unsigned char *key, size_t n) {{ {body} }}"""
+    (found,) = verdict(build_library(source).path, {"f": KEYED}).unknown.values()
+    assert reason in found
