@@ -15,7 +15,7 @@ from rewriter.edit import Editor
 from rewriter.scratch import NoRoom, Occupancy
 from rewriter.timing.division import divide, is_division
 from rewriter.timing.inline import callee_of, inline
-from rewriter.timing.libc import has_loop, loop_for
+from rewriter.timing.libc import has_loop, loop_for, loop_for_repeat, repeats_a_store
 from rewriter.timing.linearise import Lineariser
 from rewriter.timing.operands import encoded
 from rewriter.timing.tails import merge_tails
@@ -105,6 +105,8 @@ def _without_a_call(
         instruction = subject.instructions[op.address]
         if is_division(instruction):  # it might trap on a side that the original skips
             editor.replace(op.address, encoded(divide(subject, instruction, occupancy.after[op.address])))
+        elif repeats_a_store(instruction):
+            editor.replace(op.address, encoded(loop_for_repeat(instruction, occupancy.after[op.address])))
         elif op.kind is Kind.LATENCY:
             continue
         elif has_loop(subject.library, instruction):

@@ -10,7 +10,7 @@ from analyses.timing.repair.lookups import Lookup, LookupPlanner
 from analyses.timing.repair.safety import Risk
 from analyses.timing.repair.site import Subject, Unrepairable
 from lifter.decode import Flow, shape
-from lifter.listing import Function
+from lifter.listing import Function, Instruction
 from rewriter.edit import Editor
 from rewriter.scratch import NoRoom, Occupancy
 from rewriter.timing.branches import linearise, regions_of
@@ -18,6 +18,9 @@ from rewriter.timing.division import divide
 from rewriter.timing.libc import loop_for
 from rewriter.timing.lookups import LookupRepairs
 from rewriter.timing.operands import encoded
+from rewriter.timing.switches import reads_jump_table
+
+_PICKED_TARGET = "a secret picks the target of a call, or of a jump through a table that is large or unusual"
 
 
 @dataclass
@@ -69,6 +72,10 @@ class FunctionRepair:
         flow = shape(self.subject.instructions[leak.address].code).flow
         return leak.kind is LeakKind.SECRET_BRANCH and flow is Flow.BRANCH
 
+    def _calls_import(self, instruction: Instruction) -> bool:
+        callees = self.subject.library.callees(instruction)
+        return bool(callees.imports) and not callees.functions
+
     @contextmanager
     def _attempt(self, address: int) -> Iterator[None]:
         try:
@@ -82,6 +89,8 @@ class FunctionRepair:
         planner, lookups = LookupPlanner(self.subject), {}
         for address in addresses:
             with self._attempt(address):
+                if reads_jump_table(self.subject, address):
+                    raise Unrepairable(_PICKED_TARGET)
                 lookup = planner.plan(address, self.facts.accesses[address])
                 self._lookups.put_aside(lookup)
                 lookups[address] = lookup
@@ -91,12 +100,14 @@ class FunctionRepair:
         instruction = self.subject.instructions[leak.address]
         if leak.address in self.facts.compares and leak.address not in self.facts.latencies:
             text = loop_for(self.subject.library, instruction)
+        elif shape(instruction.code).decoded.is_string_instruction:
+            raise Unrepairable("a secret sets how often the string instruction repeats")
         elif shape(instruction.code).flow is Flow.NEXT:
             text = divide(self.subject, instruction, self._occupancy.after[leak.address])
         elif leak.kind is LeakKind.SECRET_LATENCY:
             raise Unrepairable("the call's length or argument is secret, and the C library's code cannot be changed")
-        elif self.subject.library.callees(instruction).imports:
+        elif self._calls_import(instruction):
             raise Unrepairable("the call stops at a secret byte, and nothing says that the bytes after it can be read")
         else:
-            raise Unrepairable("a secret picks the target of a jump or call; only two-way branches are linearised")
+            raise Unrepairable(_PICKED_TARGET)
         self._editor.replace(leak.address, encoded(text))

@@ -13,12 +13,16 @@ from rewriter.scratch import Occupancy, Scratch, name
 from rewriter.timing.lookups import find_start
 from rewriter.timing.operands import encoded, load, sum_of
 
+_STAGGER = 20
+"""Loads at the same offset in their lines wait for the same bank of the cache."""
+
 
 def offsets(preload: Preload) -> list[int]:
     """All inside the table. If its alignment is unknown, the last byte may lie in one more line."""
     start, end = preload.table.start, preload.table.last + preload.size - 1
     if start.in_library and not start.terms:
-        return [0, *range(-start.offset % LINE or LINE, end + 1, LINE)]
+        lines = range(-(start.offset % LINE), end + 1, LINE)
+        return [min(max(line + _STAGGER * index % LINE, 0), end) for index, line in enumerate(lines)]
     return [*range(0, end, LINE), end]
 
 

@@ -23,6 +23,7 @@ from lifter.listing import FIRST_LABEL, Function
 from rewriter.timing.branches import with_tests_merged
 from rewriter.timing.function import FunctionRepair, Repaired
 from rewriter.timing.preload import add_preloads, offsets
+from rewriter.timing.switches import with_switches_expanded
 
 type Findings = tuple[Sensitivity, list[Leak]]
 
@@ -62,7 +63,7 @@ class TimingRepair:
 
     def run(self, findings: Findings) -> None:
         preloads = self.attacker is Attacker.TOTAL_TIME
-        findings = self._rounds(self._merge_tests(findings), scan_all=not preloads)
+        findings = self._rounds(self._merge_tests(self._expand_switches(findings)), scan_all=not preloads)
         if preloads:
             self._preload_until_all_hit(findings)
 
@@ -73,6 +74,15 @@ class TimingRepair:
                 return
             findings = self._analyse(self.library)
         self._analysed_with(self._round(findings[0], self._open(findings), scan_all=True), findings)
+
+    def _expand_switches(self, findings: Findings) -> Findings:
+        repairs: dict[int, Repaired] = {}
+        for address, leaks in self._open(findings).items():
+            function, secret = self.library.functions[address], {leak.address for leak in leaks}
+            if any(table.jump in secret for table in function.tables) and address not in self._outsiders:
+                expanded = with_switches_expanded(self._subject(address), findings[0].functions[address], secret)
+                repairs |= {} if expanded is function else {address: Repaired(expanded)}
+        return self._analysed_with(repairs, findings)
 
     def _merge_tests(self, findings: Findings) -> Findings:
         repairs = {}

@@ -258,6 +258,18 @@ CASE(open_abort) {
     return 0;
 }
 
+CASE(jump_through_a_table) {
+    switch (key[0] & 7) {
+    case 0: out[1] = 3; break;
+    case 1: number *= 5; NO_CMOV(); break;
+    case 2: out[7] = number; break;
+    case 3: number ^= 77; NO_CMOV(); break;
+    case 4: out[9] += 2; break;
+    case 5: number >>= 3; NO_CMOV(); break;
+    }
+    return number;
+}
+
 CASE(open_import) {
     if (key[0] == 0x5a && key[1] == 0xa5) return getenv("HOME") != NULL;
     return 0;

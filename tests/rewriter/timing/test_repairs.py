@@ -119,3 +119,11 @@ def test_a_helper_still_serves_callers_outside_the_policy(attacker, tmp_path):
     assert (repaired.reasons, repaired.hardening.unknown) == ({}, {})
     assert changed_results(repaired.original, repaired.path, both, (), 20) == []
     assert leaking(repaired.path, both, attacker, ["listed"]) == set()
+
+
+def test_a_remainder_bounds_its_table(tmp_path):
+    source = "static volatile int table[200] = {[150] = 7};"
+    source += "int f(unsigned x, unsigned n) { return table[x % ((n & 63) + 130)]; }"
+    repaired = repair(build_library(source).path, {"f": {"args": ["x", "n"], "secret": ["x"]}}, tmp_path)
+    assert (repaired.reasons, repaired.hardening.left_open, repaired.changed()) == ({}, {}, [])
+    assert leaking(repaired.path, repaired.functions, "cache-line") == set()
