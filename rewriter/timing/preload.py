@@ -1,9 +1,10 @@
 """Reads one byte of each cache line of a table. Real loads, since a processor may drop a `prefetch`."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator
 
 from analyses.spectre.plan import Before
 from analyses.timing.facts import LINE
+from analyses.timing.repair.lookups import Start
 from analyses.timing.repair.preloads import Preload
 from lifter.library import Library
 from lifter.listing import Function
@@ -16,24 +17,45 @@ from rewriter.timing.operands import encoded, load, sum_of
 _STAGGER = 20
 """Loads at the same offset in their lines wait for the same bank of the cache."""
 
+_STAGGER = 20
+"""Loads at the same offset in their lines wait for the same bank of the cache."""
+
 
 def offsets(preload: Preload) -> list[int]:
     """All inside the table. If its alignment is unknown, the last byte may lie in one more line."""
     start, end = preload.table.start, preload.table.last + preload.size - 1
-    if start.in_library and not start.terms:
-        lines = range(-(start.offset % LINE), end + 1, LINE)
-        return [min(max(line + _STAGGER * index % LINE, 0), end) for index, line in enumerate(lines)]
-    return [*range(0, end, LINE), end]
+    if not _is_fixed(start):
+        return [*range(0, end, LINE), end]
+    lines = range(-(start.offset % LINE), end + 1, LINE)
+    return [min(max(line + _STAGGER * index % LINE, 0), end) for index, line in enumerate(lines)]
 
 
-def add_preloads(library: Library, function: Function, preloads: Iterable[Preload]) -> Function:
-    editor, occupancy = Editor(function), Occupancy(library, function)
+def _is_fixed(start: Start) -> bool:
+    return start.in_library and not start.terms
+
+
+def _merged(preloads: list[Preload]) -> Iterator[tuple[Start, list[int]]]:
+    """The library's own tables share a base register, and a line that two of them share is read once."""
+    by_line: dict[int, int] = {}
     for preload in preloads:
-        start, address = preload.table.start, preload.site[1]
-        sources = mask_of(*(source for source, _ in start.terms if isinstance(source, int)))
-        scratch = Scratch(occupancy.before[address], 2, avoid=sources)
-        base, sink = scratch.general
-        reads = [load(sink, sum_of([name(base)], offset), 1) for offset in offsets(preload)]
-        code = [*scratch.enter(), *find_start(start, base, scratch.depth), *reads, *scratch.leave()]
-        editor.insert(Before(address), encoded([*code]))
+        start = preload.table.start
+        if _is_fixed(start):
+            by_line |= {(start.offset + at) // LINE: start.offset + at for at in offsets(preload)}
+        else:
+            yield start, offsets(preload)
+    if by_line:
+        first = min(by_line.values())
+        yield Start(first, True), [address - first for address in by_line.values()]
+
+
+def add_preloads(library: Library, function: Function, preloads: Collection[Preload]) -> Function:
+    editor, occupancy = Editor(function), Occupancy(library, function)
+    for address in dict.fromkeys(each.site[1] for each in preloads):
+        for start, places in _merged([each for each in preloads if each.site[1] == address]):
+            sources = mask_of(*(source for source, _ in start.terms if isinstance(source, int)))
+            scratch = Scratch(occupancy.before[address], 2, avoid=sources)
+            base, sink = scratch.general
+            reads = [load(sink, sum_of([name(base)], offset), 1) for offset in places]
+            code = [*scratch.enter(), *find_start(start, base, scratch.depth), *reads, *scratch.leave()]
+            editor.insert(Before(address), encoded([*code]))
     return editor.finish()
