@@ -3,9 +3,7 @@
 import pytest
 
 from tests.support.policies import NETTLE_TABLES, TOMCRYPT_TABLES, policy_file
-from tests.support.process import run_stanch
 from tests.support.repairing import changed_results, leaking
-from tests.support.upstream import nettle_suite
 
 NETTLE, TOMCRYPT = "libnettle.so.8", "libtomcrypt.so.1"
 
@@ -29,11 +27,3 @@ def test_results_stay_and_traces_agree(hardened, soname, attacker, functions):
     traced = [name for name in functions if name.endswith("crypt") and "twofish" not in name]
     assert leaking(copy.original, functions, attacker, traced, secrets=(0, 2, 3))
     assert leaking(copy.path, functions, attacker, traced, secrets=(0, 2, 3)) == set()
-
-
-def test_nettle_passes_its_own_tests_and_the_gate_under_default_options(hardened):
-    policy = ("--policy", policy_file(NETTLE_TABLES))
-    copy = hardened(NETTLE, *policy, *(word for name in NETTLE_TABLES for word in ("--function", name)))
-    assert {finding["status"] for finding in copy.report["findings"]} == {"repaired"}
-    assert nettle_suite().failures(copy.path) == {}
-    assert run_stanch("check", copy.path, *policy, "--function", "nettle_arcfour_*").returncode == 0

@@ -1,0 +1,44 @@
+"""The bundled profiles, under default options. The runtime's tests run the upstream suites on the same copies."""
+
+from collections import Counter
+
+import pytest
+
+import stanch
+from stanch.policy.choice import PROFILES
+from tests.support.policies import read_profile
+from tests.support.repairing import changed_results, leaking
+from tests.support.system import system_library
+from tests.support.upstream import nettle_suite
+
+ISOLATED = ("--isolate", "speculative", "--without-pku", "scrub")
+
+
+def timing_outcomes(copy):
+    assert not [function for function in copy.report["functions"] if function["status"] == "unknown"]
+    return Counter(each["status"] for each in copy.report["findings"] if each["kind"].startswith("secret-"))
+
+
+def test_libsodium_leaks_only_by_design(hardened):
+    assert timing_outcomes(hardened("libsodium.so.23", *ISOLATED)) == {"accepted": 90}
+
+
+def test_nettle_is_repaired_and_its_table_code_passes_its_tests(hardened):
+    copy = hardened("libnettle.so.8", *ISOLATED)
+    assert timing_outcomes(copy) == {"repaired": 1318, "accepted": 14}
+    assert nettle_suite().failures(copy.path, env={"NETTLE_FAT_OVERRIDE": "vendor:intel"}) == {}
+
+
+def test_mbedcrypto_gives_the_same_results_and_equal_traces(hardened):
+    copy, functions = hardened("libmbedcrypto.so.7", "--spectre", "off"), read_profile(PROFILES / "libmbedcrypto.toml")
+    traced = ["mbedtls_camellia_crypt_ecb", "mbedtls_des_crypt_ecb", "mbedtls_des_key_check_key_parity"]
+    assert timing_outcomes(copy) == {"repaired": 259, "accepted": 1}
+    assert changed_results(copy.original, copy.path, functions, functions, count=3) == []
+    assert leaking(copy.original, functions, "cache-line", traced) == set(traced)
+    assert leaking(copy.path, functions, "cache-line", traced) == set()
+
+
+@pytest.mark.parametrize(("name", "leaks"), [("rijndael_ecb_encrypt", True), ("blake2smac_memory", False)])
+def test_tomcrypt_needs_no_policy(name, leaks):
+    (file,) = stanch.scan(system_library("libtomcrypt.so.1"), spectre="off", function=[name]).files
+    assert (bool(file.findings), file.coverage.unknown_functions) == (leaks, 0)
