@@ -10,7 +10,7 @@ indirect targets and the operands of variable-latency instructions are sinks.
 from collections.abc import Iterator
 from itertools import pairwise
 
-from iced_x86 import Register
+from iced_x86 import Mnemonic, Register
 
 from analyses.findings import LeakKind
 from analyses.frequency import frequencies
@@ -215,8 +215,8 @@ class _Reducer:
         """An `alloca` does too, since on a wrong path its size may be enough to turn the sign of rsp."""
         if op.kind is not Kind.NEW_STACK:
             return False
-        value = op.args[0]
-        moved = value.kind in (Kind.ADD, Kind.SUB) and value.args[0] in self.body.stack_pointers
+        value, mnemonic = op.args[0], shape(self.instructions[op.address].code).decoded.mnemonic
+        moved = mnemonic in (Mnemonic.ADD, Mnemonic.SUB) and value.kind in (Kind.ADD, Kind.SUB)
         return not moved or self.pointers.longest(value.args[1]) == UNBOUNDED
 
     def _by_rsp(self, access: Op) -> bool:

@@ -38,6 +38,7 @@ CODE = Annotated(
     later_branch_untracked=masked(f"{GUARD}; {UPDATE}; test ecx, ecx; jz 9f; {LOAD}; {MASK}"),
     loaded_after_the_mask=masked(f"{GUARD}; {UPDATE}; {MASK}; {LOAD}"),
     flag_dropped=masked(f"mov r8, rsp; {GUARD}; {UPDATE}; mov rsp, r8; {LOAD}; {MASK}"),
+    flag_dropped_by_lea=masked(f"mov r8, rsp; {GUARD}; {UPDATE}; lea rsp, [r8-8]; pop rcx; {LOAD}; {MASK}"),
     flag_cleared=masked(f"{GUARD}; {UPDATE}; and rsp, rcx; {LOAD}; {MASK}; add rsp, rdx"),
     flag_lost_to_an_alloca=masked(f"{GUARD}; {UPDATE}; sub rsp, rcx; {LOAD}; {MASK}; add rsp, rcx"),
     flag_kept_by_a_small_one=masked(
