@@ -17,9 +17,6 @@ from rewriter.timing.operands import encoded, load, sum_of
 _STAGGER = 20
 """Loads at the same offset in their lines wait for the same bank of the cache."""
 
-_STAGGER = 20
-"""Loads at the same offset in their lines wait for the same bank of the cache."""
-
 
 def offsets(preload: Preload) -> list[int]:
     """All inside the table. If its alignment is unknown, the last byte may lie in one more line."""

@@ -15,10 +15,14 @@ FLAG_UPDATE = rb"\x48\x0f[\x40-\x4f]\x25...."  # cmovcc rsp, [rip + ...]
 MASK = rb"[\x48\x4c]\x0f\x48[\xc4\xcc\xd4\xdc\xe4\xec\xf4\xfc]"  # cmovs ..., rsp
 
 
-def assert_every_mode_repairs(original, leaks, subtests, directory, *, group="sct", weaken=True):
+def modes_for(group):
+    return [mode for mode in MODES if group in GROUPS[mode.spectre]]
+
+
+def assert_every_mode_repairs(original, leaks, subtests, directory, *, modes=MODES, weaken=True):
     """`leaks` is what the oracle saw in `original`. With `weaken`, each protection is also taken out in turn."""
     results, judged = results_on_the_processor(original), set()
-    for mode in (mode for mode in MODES if group in GROUPS[mode.spectre]):
+    for mode in modes:
         options = {"spectre": mode.spectre, "timing": "off", "jobs": 1}
         hardened = directory / mode.name / original.name
         hardened.parent.mkdir()

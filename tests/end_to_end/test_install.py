@@ -46,6 +46,7 @@ def run_alone(programs: Path, *arguments):
     return run(["stanch", *arguments], cwd=programs, env={"PATH": str(programs)})
 
 
+@pytest.mark.thorough
 def test_from_a_wheel(repository, hardened, tmp_path):
     run([*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, repository])
     shutil.rmtree(repository)
@@ -55,6 +56,7 @@ def test_from_a_wheel(repository, hardened, tmp_path):
 
 
 def test_from_a_git_url(repository, tmp_path):
+    """pip builds a wheel on the way."""
     programs = install(f"git+{repository.as_uri()}", tmp_path / "environment")
     shutil.rmtree(repository)
     one_function = ["--function", "crypto_secretbox_easy"]

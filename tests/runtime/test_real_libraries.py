@@ -31,7 +31,11 @@ def test_upstream_tests_pass_without_keys(soname, library):
     assert SUITES[soname]().failures(library, env=without_keys({})) == {}
 
 
-@pytest.mark.parametrize(("library", "signals"), [("alone", "default"), ("all", "relay")], indirect=["library"])
+@pytest.mark.parametrize(
+    ("library", "signals"),
+    [("all", "default"), pytest.param("alone", "relay", marks=pytest.mark.thorough)],
+    indirect=["library"],
+)
 def test_upstream_tests_pass_with_keys(soname, library, signals):
     suite = SUITES[soname]()
     env = {"LD_LIBRARY_PATH": str(library.parent), **signal_settings(signals, library.parent)}
@@ -40,7 +44,8 @@ def test_upstream_tests_pass_with_keys(soname, library, signals):
 
 
 def test_hardening_again_finds_nothing_and_changes_nothing(hardened, tmp_path):
-    library = hardened("libsodium.so.23", *ISOLATE, *SCRUB).path
+    options = (*ISOLATE, *SCRUB, *PROTECTIONS["alone"])
+    library = hardened("libsodium.so.23", *options).path
     again = Path(shutil.copy(library, tmp_path))
-    run_stanch("harden", again, "-o", again, *ISOLATE, *SCRUB, check=True)
+    run_stanch("harden", again, "-o", again, *options, check=True)
     assert again.read_bytes() == library.read_bytes()
