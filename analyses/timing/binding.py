@@ -96,7 +96,8 @@ class Binding:
         pointers = []
         for place in value.pointers:
             base, start = self.links.get(place.base, (UNKNOWN, 0))
-            pointers.append(pointer(base, place.low + start, place.high + start, place.step or 1, place.lane))
+            moved = pointer(base, place.low + start, place.high + start, place.step or 1, place.lane)
+            pointers.append(place if place.base == DATA else moved)
         return value._replace(pointers=merged(pointers))
 
     def _distance(self, base: int) -> int:

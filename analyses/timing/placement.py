@@ -68,7 +68,7 @@ def access(image: Image, touch: Touch, locate: Locate) -> Access:
 
 
 def _target(image: Image, touch: Touch, place: Pointer, region: Region, start: tuple[int, int, int]) -> Target:
-    _, _, low, high, step = pointer(0, place.low + start[0], place.high + start[1], gcd(place.step, start[2]) or 1)
+    _, _, low, high, step, _ = pointer(0, place.low + start[0], place.high + start[1], gcd(place.step, start[2]) or 1)
     end = high + touch.size
     if touch.proven is not None:
         in_bounds = touch.proven

@@ -17,7 +17,19 @@ from analyses.timing.program import Program
 from analyses.timing.programs import Programs
 from analyses.timing.summarise import export_effects, visit_of
 from analyses.timing.tables import Tables
-from analyses.timing.values import DATA, FRAME, NULL, THREAD, UNKNOWN, Value, address_of, anything, conceal, join
+from analyses.timing.values import (
+    DATA,
+    FRAME,
+    NULL,
+    THREAD,
+    UNKNOWN,
+    Value,
+    address_of,
+    anything,
+    conceal,
+    join,
+    offsets,
+)
 from analyses.timing.variants import Variants
 from analyses.timing.visits import Entered
 from analyses.timing.walk import Walk
@@ -156,16 +168,19 @@ class Session:
     def _callees(self, interpreter: Interpreter, call: Op, target: Value) -> Callees:
         callees = self.library.callees(interpreter.program.instructions[call.address])
         places = [place for place in target.pointers if place.base != NULL]
-        exact = tuple(place.low for place in places if place.base == DATA and not place.step)
-        if (
-            callees.slot is not None
-            or not 0 < len(exact) == len(places)
-            or not self.library.functions.keys() >= {*exact}
-        ):
+        own = next((place for place in places if place.base == DATA), None)
+        if callees.slot is not None or own is None:
             return callees
-        if callees.functions and not {*exact} <= {*callees.functions}:  # its arguments may not have been followed
+        known = set(offsets(own))
+        if not known or not known <= self.library.functions.keys():
+            if own.step and not callees.functions:
+                interpreter.record.unknown = f"the call at {call.address:#x} has too many targets in the library"
+            return callees
+        if callees.functions and not known <= {*callees.functions}:  # its arguments may not have been followed
             interpreter.record.unknown = f"the call at {call.address:#x} has a target that the call graph lacks"
-        return Callees(exact, boundary=callees.boundary and bool(callees.functions))
+        if len(places) > 1:
+            return callees._replace(functions=tuple(sorted(known.union(callees.functions))))
+        return Callees(tuple(sorted(known)), boundary=callees.boundary and bool(callees.functions))
 
     def _leads_back(self, function: int) -> bool:
         """Whether it is the running function, or the trampoline of a hardened library that jumped there."""

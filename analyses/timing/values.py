@@ -4,7 +4,7 @@ A bit is secret if two runs that differ only in the secrets, and have taken the 
 bit is therefore never secret.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from math import gcd
 from typing import NamedTuple
@@ -17,6 +17,7 @@ WORD = (1 << 64) - 1
 PAGE = 4096
 CACHED = 1 << 16
 _FAR = 1 << 46
+_MOST_LISTED = 16
 _THRESHOLDS = tuple((1 << bits) - 1 for bits in (31, 32, 62, 64, 128, 256, 512))
 
 
@@ -28,6 +29,8 @@ class Pointer(NamedTuple):
     low: int
     high: int
     step: int
+    only: tuple[int, ...] = ()
+    """In the library, the few of those offsets that are possible, as when a context holds one of several functions."""
 
 
 class Value(NamedTuple):
@@ -128,9 +131,26 @@ def merged(pointers: Iterable[Pointer]) -> tuple[Pointer, ...]:
     for new in pointers:
         old = found.setdefault(new[:2], new)
         if old != new:
-            step = gcd(old.step, new.step, old.low - new.low)
-            found[new[:2]] = pointer(new.base, min(old.low, new.low), max(old.high, new.high), step, new.lane)
+            found[new[:2]] = _spanning(old, new)
     return tuple(sorted(found.values()))
+
+
+def _spanning(old: Pointer, new: Pointer) -> Pointer:
+    step = gcd(old.step, new.step, old.low - new.low)
+    both = pointer(new.base, min(old.low, new.low), max(old.high, new.high), step, new.lane)
+    if new.base == DATA and (ones := offsets(old)) and (others := offsets(new)):
+        only = tuple(sorted({*ones, *others}))
+        if len(only) <= min(_MOST_LISTED, (both.high - both.low) // (both.step or 1)):
+            return both._replace(only=only)
+    return both
+
+
+def offsets(place: Pointer) -> Sequence[int]:
+    """All that it may have, or none if they are many."""
+    step = place.step or 1
+    return place.only or (
+        range(place.low, place.high + 1, step) if place.high - place.low < _MOST_LISTED * step else ()
+    )
 
 
 def anywhere(pointers: Iterable[Pointer]) -> tuple[Pointer, ...]:
@@ -252,7 +272,7 @@ def _widen_pointers(old: Value, both: Value) -> tuple[Pointer, ...]:
     for each in both.pointers:
         was = before.get(each[:2], each)
         low, high = -UNBOUNDED if each.low < was.low else each.low, UNBOUNDED if each.high > was.high else each.high
-        widened.append(pointer(each.base, low, high, each.step, each.lane))
+        widened.append(each if each == was else pointer(each.base, low, high, each.step, each.lane))
     return tuple(widened)
 
 
