@@ -32,6 +32,8 @@ class Linearised:
     """By the branch's address."""
     trusted: set[int] = field(default_factory=set)
     """The bounds that were taken from the policy."""
+    unproven: set[int] = field(default_factory=set)
+    """The exits of loops for which no bound was found."""
 
 
 def regions_of(subject: Subject, branches: Collection[int]) -> Regions:
@@ -121,7 +123,7 @@ def _linearise_from(
     result: Linearised, regions: Regions, occupancy: Occupancy, branch: Node, bound: int | None
 ) -> None:
     subject, editor = regions.subject, Editor(regions.subject.function)
-    lineariser = Lineariser(regions, Bounds(subject, regions.secret, bound), occupancy, branch)
+    lineariser = Lineariser(regions, Bounds(subject, regions.secret, bound, result.unproven), occupancy, branch)
     risks = lineariser.run().install(editor, branch.label, subject.function.blocks[branch.label].instructions[:-1])
     result.subject = subject.edited(editor.finish())
     result.risks += risks

@@ -28,8 +28,9 @@ class Bound(NamedTuple):
 
 
 class Bounds:
-    def __init__(self, subject: Subject, secret: Collection[Node], stated: int | None) -> None:
-        self.subject, self.secret, self.stated = subject, secret, stated
+    def __init__(self, subject: Subject, secret: Collection[Node], stated: int | None, unproven: set[int]) -> None:
+        """`unproven` collects the loops that the solver gave up on, so that no other branch has it try again."""
+        self.subject, self.secret, self.stated, self.unproven = subject, secret, stated, unproven
         self._program = Program(subject.body, {})
         self._known: dict[Node, Bound | None] = {}
 
@@ -51,8 +52,10 @@ class Bounds:
         own = [node for node in passed if node in self.secret and node.depth == head.depth]
         if not own or not all(flow.dominates(head, node) for node in loop):
             raise Unrepairable("the loop has several ways in, or no exit that every iteration passes")
-        if (stays := _Unrolling(self._program, head, loop).most_stays(own[0])) is not None:
-            return Bound(own[0], stays, True)
+        if (address := self.subject.last(own[0])) not in self.unproven:
+            if (stays := _Unrolling(self._program, head, loop).most_stays(own[0])) is not None:
+                return Bound(own[0], stays, True)
+            self.unproven.add(address)
         if self.stated is None:
             raise Unrepairable("no bound on the loop could be proven; state one as `loop_bound` in the policy")
         self.subject.require_all_callers_known("the bound of the loop")
