@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from analyses.findings import LeakKind
+from lifter.elf import Image, Symbol
 
 RETURN = "return"
 """Stands for the result where a place names an argument."""
@@ -27,6 +28,15 @@ class Place:
         if self.span is None:
             return self.argument if self.depth is Depth.VALUE else f"*{self.argument}"
         return f"{'*' if self.depth is Depth.POINTEE else ''}{self.argument}[{self.span[0]}:{self.span[1]}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    """Finds an unexported function through a record in the library's data that points to it and to a name."""
+
+    name: str
+    offset: int
+    """From the pointer to the name to the pointer to the function."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +63,8 @@ class FunctionPolicy:
     """The only scratch registers that isolation leaves uncleared. None has them worked out from the code."""
     loop_bound: int | None = None
     """The most iterations of any loop with a secret trip count, in this function or one that it calls."""
+    descriptor: Descriptor | None = None
+    """None if `name` is an export's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,5 +82,11 @@ class Accept:
 @dataclass(frozen=True, slots=True)
 class Policy:
     functions: Mapping[str, FunctionPolicy]
-    """By export name. Every one is an export of the library: the loader drops those a profile tolerates missing."""
+    """By name. The library has every one: the loader drops those a profile tolerates missing."""
     accepts: tuple[Accept, ...] = ()
+    unexported: tuple[Symbol, ...] = ()
+    """Where the functions with a `descriptor` were found."""
+
+    def symbols(self, image: Image) -> list[Symbol]:
+        """Where its functions are. A name with several symbol versions has one for each."""
+        return [symbol for symbol in (*image.exports, *self.unexported) if symbol.name in self.functions]

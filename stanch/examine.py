@@ -17,6 +17,7 @@ from stanch.report import FileReport, SourceLine
 from stanch.reporting.debuginfo import read_debug_info
 from stanch.reporting.describe import Description, describe
 from stanch.reporting.listings import Listings, list_code
+from stanch.scope import named_entries
 
 type Confirmer = Callable[[Analysis, Options, Progress], Mapping[Leak, dict[str, Any]]]
 """Finds witnesses. A leak that it leaves out is reported as unconfirmed."""
@@ -47,7 +48,7 @@ class OutOfScope(Skipped):
 
 def examine(candidate: Candidate, request: Request, progress: Progress) -> list[Examined | Failed | Skipped]:
     try:
-        globs = _matching_globs(candidate.data, request.options.functions)
+        globs = _matching_globs(candidate.data, request.options)
         if request.options.functions and not globs:
             return [OutOfScope(candidate.path, "none of its exports matches --function")]
         analysis = pipeline.analyse(candidate.data, replace(request.options, functions=globs), progress)
@@ -80,7 +81,7 @@ def describe_with_sources(
     return description, debug.lines
 
 
-def _matching_globs(data: bytes, globs: tuple[str, ...]) -> tuple[str, ...]:
+def _matching_globs(data: bytes, options: Options) -> tuple[str, ...]:
     """Among several libraries a glob need only match in one, so each is asked for just those that it can answer."""
-    names = [export.name for export in load_image(data).exports] if globs else []
-    return tuple(glob for glob in globs if any(fnmatchcase(name, glob) for name in names))
+    names = [symbol.name for symbol in named_entries(load_image(data), options)] if options.functions else []
+    return tuple(glob for glob in options.functions if any(fnmatchcase(name, glob) for name in names))

@@ -19,13 +19,14 @@ from lifter.printer import format_body
 from stanch.files import blaming, read_file
 from stanch.options import Options, Show
 from stanch.reporting.debuginfo import read_debug_info
+from stanch.scope import named_entries
 from stanch.secrets import find_secrets
 
 
 def format_function(lib: Path, wanted: str, options: Options, show: Show | None = None) -> str:
     with blaming(lib):
         library = lift(load_image(read_file(lib)), options.jobs)
-        function = _find(library, wanted, lib.resolve().parent)
+        function = _find(library, wanted, lib.resolve().parent, options)
         notes = _NOTES[show](library, function, options) if show else {}
         return format_body(library, library.ssa(function), notes)
 
@@ -61,11 +62,11 @@ def _knowledge(library: Library, function: Function, options: Options) -> dict[i
 _NOTES = {"sensitivity": _sensitivity, "knowledge": _knowledge, "cache": _cache}
 
 
-def _find(library: Library, wanted: str, folder: Path) -> Function:
+def _find(library: Library, wanted: str, folder: Path, options: Options) -> Function:
     """By any name that a report may show, or by the address of any of its instructions."""
     symbols = read_debug_info(library.image.data, folder, (), set()).symbols
     named = {name: address for address, name in symbols.items()}
-    named |= {export.name: export.address for export in library.image.exports}
+    named |= {symbol.name: symbol.address for symbol in named_entries(library.image, options)}
     address = named.get(wanted)
     if address is None:
         with suppress(ValueError):

@@ -89,7 +89,7 @@ def harden(data: bytes, options: Options, progress: Progress) -> Hardening:
 def _check(data: bytes, options: Options, progress: Progress) -> _Run:
     progress("lifting")
     library = lift(load_image(data), options.jobs)
-    run = _Run(options, progress, start_analysis(library, options.functions), library)
+    run = _Run(options, progress, start_analysis(library, options), library)
     for checker in _CHECKS:
         checker(run)
     return run
@@ -111,6 +111,9 @@ def _check_timing(run: _Run) -> None:
         run.analysis.add(timing_verdict(run.library, secrets, run.options.cache))
         run.analysis.scope |= secrets.sensitivity.functions.keys()
         run.analysis.exports_under_policy = sum(each.address in secrets.entries for each in run.library.image.exports)
+        run.analysis.unexported_under_policy = {
+            each.address: each.name for each in secrets.policy.unexported if each.address in secrets.entries
+        }
 
 
 def _repair_timing(run: _Run) -> None:

@@ -70,7 +70,7 @@ class Function(Struct, omit_defaults=True):
         return self.status == "unknown" and not self.accepted
 
 
-class Coverage(Struct):
+class Coverage(Struct, omit_defaults=True):
     """What was looked at. Whatever was not analysed is not known to be clean."""
 
     timing: Literal["analysed", "not analysed"]
@@ -81,6 +81,7 @@ class Coverage(Struct):
     exports_under_policy: int
     functions: int
     unknown_functions: int
+    unexported_under_policy: int = 0
 
 
 class FileReport(Struct, omit_defaults=True):

@@ -18,6 +18,8 @@ class Analysis:
     assumptions: list[str] = field(default_factory=list)
     exports_under_policy: int | None = None
     """None if timing was not analysed."""
+    unexported_under_policy: dict[int, str] = field(default_factory=dict)
+    """With the policy's names for them."""
 
     def add(self, verdict: Verdict) -> None:
         self.leaks += verdict.leaks

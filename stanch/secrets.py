@@ -35,7 +35,7 @@ def find_secrets(library: Library, roots: Collection[int], options: Options) -> 
         if options.timing not in (None, "off"):
             raise BadInput(f"--timing {options.timing} needs --policy: there is no bundled profile for this library")
         return None
-    listed = {symbol.address for symbol in library.image.exports if symbol.name in chosen.policy.functions}
+    listed = {symbol.address for symbol in chosen.policy.symbols(library.image)}
     entries = frozenset(listed.intersection(roots))
     if not entries:
         if options.timing is not None:
@@ -69,8 +69,8 @@ def repair_timing(library: Library, secrets: Secrets, leaks: list[Leak], options
     analysed = secrets.entries - secrets.sensitivity.unknown.keys()
     listed = {
         each.address: secrets.policy.functions[each.name]
-        for each in library.image.exports
-        if each.address in analysed and each.name in secrets.policy.functions
+        for each in secrets.policy.symbols(library.image)
+        if each.address in analysed
     }
     repair = TimingRepair(library, listed, secrets.attacker, options.cache, analyse)
     repair.run((secrets.sensitivity, leaks))

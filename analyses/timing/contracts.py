@@ -19,7 +19,8 @@ class Contracts:
 
     def __init__(self, library: Library, policy: Policy) -> None:
         self.library = library
-        self._canonical = {symbol.name: library.name(symbol.address) for symbol in library.image.exports}
+        named = (*library.image.exports, *policy.unexported)
+        self._canonical = {symbol.name: library.name(symbol.address) for symbol in named}
         self._policies = {self.canonical(name): each for name, each in policy.functions.items()}
         self._branches_by_design = {
             self.canonical(accept.function) for accept in policy.accepts if accept.kind is LeakKind.SECRET_BRANCH

@@ -23,6 +23,7 @@ from analyses.timing.variants import Variant
 from analyses.timing.visits import Entered, Source, Visit
 from lifter.graphs import postorder
 from lifter.ir import Kind, Op
+from lifter.library import Library
 from lifter.registers import ARGUMENTS
 from lifter.solver import BudgetSpent
 
@@ -41,9 +42,8 @@ class Run(NamedTuple):
     """The functions on whose code the result rests, those of the `after` calls included."""
 
 
-def implementations(session: Session, name: str) -> list[int]:
-    library = session.library
-    addresses = [symbol.address for symbol in library.image.exports if symbol.name == name]
+def implementations(library: Library, policy: Policy, name: str) -> list[int]:
+    addresses = [symbol.address for symbol in policy.symbols(library.image) if symbol.name == name]
     chosen = [
         each
         for at in addresses
@@ -62,6 +62,7 @@ class Application:
         earlier = postorder(target.after, lambda name: policy.functions[name].after if name in policy.functions else ())
         self.earlier = [policy.functions[name] for name in earlier if name in policy.functions]
         everyone = [target, *self.earlier]
+        self._code = {each.name: implementations(session.library, policy, each.name) for each in everyone}
         self.shared = {
             name
             for each in everyone
@@ -77,7 +78,7 @@ class Application:
     def run(self) -> Run:
         everyone = (*self.earlier, self.target)
         calls: list[Entered] = []
-        variants = self.session.variants.of(at for each in everyone for at in implementations(self.session, each.name))
+        variants = self.session.variants.of(at for each in everyone for at in self._code[each.name])
         for self.variant in variants:
             for function in everyone if self.variant is variants[0] else ():
                 self._find_numbers(function)
@@ -168,7 +169,7 @@ class Application:
         index = function.args.index
         sizes = tuple((index(name), index(size)) for name, size in function.size.items() if isinstance(size, str))
         passed, outcome, calls = dict(zip(ARGUMENTS, arguments, strict=False)), memory, []
-        for address in implementations(self.session, function.name):
+        for address in self._code[function.name]:
             summary, binding = self.session.enter(address, self.objects, memory, address_of(FRAME), passed, True, sizes)
             binding.apply(summary, after := dict(memory), self._call, True)
             outcome = merge_memory(outcome, after)

@@ -47,7 +47,7 @@ def trace_secrets(
     """
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))  # each nested call or loop takes a few frames
     contracts = Contracts(library, policy)
-    addresses = {symbol.name: symbol.address for symbol in library.image.exports}
+    addresses = {symbol.name: symbol.address for symbol in policy.symbols(library.image)}
     names = sorted(name for name in policy.functions if only is None or addresses[name] in only)
 
     def analyse(group: tuple[str, ...]) -> list[Run | None]:

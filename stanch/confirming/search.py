@@ -94,8 +94,9 @@ class _Search:
         chosen = choose_policy(image, options.policy)
         self._policy = chosen.policy if chosen else None
         self._described = set(chosen.policy.functions if chosen else ())
+        unexported = chosen.policy.unexported if chosen else ()
         self._program = link(image)
-        self._exports = {export.name: export.address for export in image.exports}
+        self._exports = {export.name: export.address for export in (*image.exports, *unexported)}
         self._line = 1 if options.timing == "address" else LINE
         self._signatures = infer_signatures(library, analysis.roots | {self._exports[name] for name in self._described})
         self._names: dict[int, list[str]] = defaultdict(list)

@@ -85,7 +85,11 @@ def coverage_lines(coverage: Coverage, options: ReportOptions) -> list[tuple[str
     if coverage.timing == "analysed":
         left_out = coverage.exports - coverage.exports_under_policy
         timing = f"{options.timing}, from {coverage.exports_under_policy:,} of {exports}"
-        timing += f"; {left_out:,} not analysed" if left_out else ""
+        if coverage.unexported_under_policy:
+            timing += f" and {counted(coverage.unexported_under_policy, 'unexported function')}"
+            timing += f"; {counted(left_out, 'export')} not analysed" if left_out else ""
+        elif left_out:
+            timing += f"; {left_out:,} not analysed"
     elif options.timing == "off":
         timing = "not analysed"
     else:

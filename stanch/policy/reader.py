@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from analyses.findings import LeakKind
-from analyses.policy import RETURN, Accept, Depth, FunctionPolicy, Place, Policy
+from analyses.policy import RETURN, Accept, Depth, Descriptor, FunctionPolicy, Place, Policy
 from lifter.errors import BadInput
 from stanch.policy.entry import Entry, quoted, suggestion
 
@@ -14,7 +14,8 @@ VERSION = 1
 FILE_LIMIT = 4 << 20
 MOST_ARGUMENTS = 64
 _LARGEST = 1 << 47
-_FUNCTION_KEYS = ("args", "secret", "public", "declassify", "size", "values", "after", "loop_bound")
+_LARGEST_RECORD = 1 << 16
+_FUNCTION_KEYS = ("args", "secret", "public", "declassify", "size", "values", "after", "loop_bound", "descriptor")
 _ISOLATION_KEYS = ("scratch", "private_heap", "result_registers")
 _RESULT_REGISTERS = ("rax", "rdx", "xmm0", "xmm1", "ymm0")
 _ACCEPTABLE = (LeakKind.SECRET_BRANCH, LeakKind.SECRET_ADDRESS, LeakKind.SECRET_LATENCY)
@@ -96,7 +97,15 @@ def _function(name: str, entry: Entry, functions: Collection[str]) -> FunctionPo
         if "result_registers" in keys
         else None,
         loop_bound=keys["loop_bound"].number(1, (1 << 31) - 1) if "loop_bound" in keys else None,
+        descriptor=_descriptor(keys["descriptor"]) if "descriptor" in keys else None,
     )
+
+
+def _descriptor(entry: Entry) -> Descriptor:
+    entry.table(("name", "offset"))
+    name = entry.required("name", "give the text that the record points to").text()
+    offset = entry.required("offset", "give the bytes from that pointer to the function's")
+    return Descriptor(name, offset.number(-_LARGEST_RECORD, _LARGEST_RECORD))
 
 
 def _arguments(entry: Entry) -> tuple[str, ...]:

@@ -126,6 +126,7 @@ def _coverage(analysis: Analysis, options: Options) -> Coverage:
         exports_under_policy=analysis.exports_under_policy or 0,
         functions=len(analysis.scope),
         unknown_functions=len(analysis.unknown),
+        unexported_under_policy=len(analysis.unexported_under_policy),
     )
 
 

@@ -22,7 +22,8 @@ class Reach:
         self._uses = {function: uses[function] & analysis.scope for function in analysis.scope}
         # An initialiser or a callback is named only where no export leads to it.
         others = analysis.roots - set(postorder((address for _, address in exported), uses.__getitem__))
-        entries = sorted(exported) + sorted((names[address], address) for address in others)
+        inner = {address: names[address] for address in others} | analysis.unexported_under_policy
+        entries = sorted(exported) + sorted((name, address) for address, name in inner.items())
         self.names = [name for name, _ in entries]
         self._own: dict[int, int] = defaultdict(int)
         for index, (_, address) in enumerate(entries):

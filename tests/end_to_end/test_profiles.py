@@ -30,7 +30,8 @@ def test_nettle_is_repaired_and_its_table_code_passes_its_tests(hardened):
 
 
 def test_mbedcrypto_gives_the_same_results_and_equal_traces(hardened):
-    copy, functions = hardened("libmbedcrypto.so.7", "--spectre", "off"), read_profile(PROFILES / "libmbedcrypto.toml")
+    copy = hardened("libmbedcrypto.so.7", "--spectre", "off")
+    functions = read_profile(PROFILES / "libmbedcrypto.toml", copy.original)
     traced = ["mbedtls_camellia_crypt_ecb", "mbedtls_des_crypt_ecb", "mbedtls_des_key_check_key_parity"]
     assert timing_outcomes(copy) == {"repaired": 259, "accepted": 1}
     assert changed_results(copy.original, copy.path, functions, functions, count=3) == []

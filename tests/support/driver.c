@@ -8,6 +8,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -30,7 +31,9 @@ static struct {
     struct { u64 before_call, offset, size; } secret[MAX_SECRETS];
 } run;
 
+/* An unexported function goes by its link-time address. */
 static void *find(void *library, const char *name) {
+    if (!strncmp(name, "0x", 2)) return (char *)((struct link_map *)library)->l_addr + strtoul(name, NULL, 16);
     void *found = dlsym(library, name);
     if (!found) fprintf(stderr, "%s\n", dlerror()), _exit(2);
     return found;

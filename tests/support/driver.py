@@ -145,7 +145,8 @@ def _add_call(planned: Run, name: str, table: dict[str, Any], source: random.Ran
         return _DEFAULT_LENGTH if argument in table.get("size", {}).values() else source.getrandbits(64)
 
     words = [word(argument) for argument in table["args"]]
-    _CALL.pack_into(planned.arena, planned.calls * _CALL.size, name.encode(), *words, *[0] * (12 - len(words)))
+    callee = hex(table["address"]) if "address" in table else name
+    _CALL.pack_into(planned.arena, planned.calls * _CALL.size, callee.encode(), *words, *[0] * (12 - len(words)))
     for star, argument, span in _places(table, "secret"):
         if star and span:
             pointer = _ARENA + planned.buffers[f"*{argument}[{span.start}]"].start

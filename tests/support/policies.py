@@ -5,6 +5,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from lifter.elf import load_image
+from stanch.policy import choose_policy
 from tests.support.build import Built, build_library
 from tests.support.cache import CACHE, ROOT, digest, once
 
@@ -30,13 +32,17 @@ def read_policy(path: Path) -> Functions:
     return functions
 
 
-def read_profile(path: Path) -> Functions:
+def read_profile(path: Path, library: Path) -> Functions:
     """Ready for the driver. A profile gives every number a value, so an argument with nothing is a pointer."""
     functions = read_policy(path)
     for table in functions.values():
         sizes = table.get("size", {})
         numbers = {*table.get("values", {}), *sizes.values(), *table.get("secret", [])}
         table["size"] = {name: 1024 for name in table["args"] if name not in numbers} | sizes
+    if any("descriptor" in table for table in functions.values()):
+        chosen = choose_policy(load_image(library.read_bytes()), path)
+        for symbol in chosen.policy.unexported if chosen else ():
+            functions[symbol.name]["address"] = symbol.address
     return functions
 
 
@@ -44,7 +50,7 @@ def policy_file(functions: Functions) -> Path:
     """A policy file that says this."""
     lines = ["version = 1"]
     for name, table in functions.items():
-        lines += [f"[functions.{name}]", *(f"{key} = {_toml(value)}" for key, value in table.items())]
+        lines += [f"[functions.{json.dumps(name)}]", *(f"{key} = {_toml(value)}" for key, value in table.items())]
     text = "\n".join(lines) + "\n"
     return once(CACHE / "policies" / digest(text), lambda at: (at / "policy.toml").write_text(text)) / "policy.toml"
 

@@ -31,5 +31,5 @@ def test_a_profile_is_picked_and_names_only_real_exports(profile):
 
 @pytest.mark.parametrize("profile", BUNDLED, ids=lambda path: path.stem)
 def test_each_function_runs_and_writes_within_its_sizes(profile):
-    found = results(installed(profile), read_profile(profile), count=3)
+    found = results(installed(profile), read_profile(profile, installed(profile)), count=3)
     assert [name for name, runs in found.items() if any(one.signal or one.overran for one in runs)] == []
