@@ -13,7 +13,7 @@ from analyses.timing.interpreter import Interpreter
 from analyses.timing.libc import SUMMARIES, Site, arguments_of
 from analyses.timing.memory import Contents, Memory, merge_memory, span
 from analyses.timing.objects import Objects
-from analyses.timing.program import Program
+from analyses.timing.program import Program, called_pointer
 from analyses.timing.programs import Programs
 from analyses.timing.summarise import export_effects, visit_of
 from analyses.timing.tables import Tables
@@ -176,11 +176,14 @@ class Session:
             if own.step and not callees.functions:
                 interpreter.record.unknown = f"the call at {call.address:#x} has too many targets in the library"
             return callees
-        if callees.functions and not known <= {*callees.functions}:  # its arguments may not have been followed
+        is_exact = len(places) == len(known) == 1
+        lacking = known.difference(callees.functions, () if is_exact else called_pointer(call)[1].values())
+        if callees.functions and lacking:  # its arguments may not have been followed
             interpreter.record.unknown = f"the call at {call.address:#x} has a target that the call graph lacks"
-        if len(places) > 1:
-            return callees._replace(functions=tuple(sorted(known.union(callees.functions))))
-        return Callees(tuple(sorted(known)), boundary=callees.boundary and bool(callees.functions))
+        if callees.functions and not is_exact:
+            return callees
+        boundary = callees.boundary and (bool(callees.functions) or len(places) > 1)
+        return Callees(tuple(sorted(known)), () if len(places) == 1 else callees.imports, boundary)
 
     def _leads_back(self, function: int) -> bool:
         """Whether it is the running function, or the trampoline of a hardened library that jumped there."""
