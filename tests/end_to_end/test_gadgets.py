@@ -12,15 +12,16 @@ GADGETS = gadgets("sct", "entry", "sni")
 
 
 def cases():
-    """Every sample goes through every mode in one build, and through one mode, in rotation, in the others."""
+    """Every sample goes through every mode in one build, and through one mode in every other of the rest."""
     for number, gadget in enumerate(GADGETS):
         weaken = (gadget.compiler, gadget.level) in WEAKENED
         if gadget.source.suffix == ".s" or (gadget.compiler, gadget.level) == WEAKENED[-1]:
             yield pytest.param(gadget, MODES, True, id=str(gadget))
         else:
             modes = modes_for(gadget.group)
-            one = modes[(number + number // len(TOOLCHAINS)) % len(modes)]
-            yield pytest.param(gadget, [one], False, id=f"{gadget}-{one}")
+            one = modes[(number + number // len(TOOLCHAINS)) // 2 % len(modes)]
+            if (number + number // len(TOOLCHAINS)) % 2:
+                yield pytest.param(gadget, [one], False, id=f"{gadget}-{one}")
             yield pytest.param(gadget, MODES, weaken, id=str(gadget), marks=pytest.mark.thorough)
 
 

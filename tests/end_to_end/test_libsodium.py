@@ -11,6 +11,7 @@ from tests.support.system import system_library
 from tests.support.upstream import libsodium_suite
 
 SONAME = "libsodium.so.23"
+EVERY_MODE = [DEFAULT, *(pytest.param(each, marks=pytest.mark.thorough) for each in MODES[1:])]
 
 
 @pytest.fixture
@@ -30,14 +31,14 @@ def test_check_fails_on_the_original_and_says_where_it_leaks():
     assert all(finding["trace"][-1] == finding["address"] for finding in findings)
 
 
-@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("mode", EVERY_MODE, ids=str)
 def test_nothing_is_left_open_or_unknown(hardened, mode):
     result = hardened(SONAME, *mode.harden_options)
     assert {finding["status"] for finding in result.report["findings"]} == {"repaired"}
     assert not [function for function in result.report["functions"] if function["status"] == "unknown"]
 
 
-@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("mode", EVERY_MODE, ids=str)
 def test_upstream_tests_pass(hardened, mode):
     suite = libsodium_suite()
     assert len(suite.programs) == 77
