@@ -1,18 +1,33 @@
 """Policies for functions that only a record in the library's data leads to."""
 
+import sys
+
 import pytest
 
 import stanch
 from stanch.policy.choice import PROFILES
 from tests.support.build import build_library
 from tests.support.cache import ROOT
+from tests.support.driver import results
 from tests.support.policies import policy_file, read_policy, read_profile
-from tests.support.process import run_stanch
-from tests.support.repairing import changed_results, leaking
+from tests.support.process import run, run_stanch
+from tests.support.repairing import leaking
 from tests.support.system import system_library
 from tests.support.valgrind import memcheck
 
 GCRYPT = PROFILES / "libgcrypt.toml"
+TRIPLE_DES = """
+import ctypes, random, sys
+gcrypt, handle, source = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p(), random.Random(0)
+gcrypt.gcry_check_version(None)
+assert gcrypt.gcry_cipher_open(ctypes.byref(handle), 2, 1, 0) == 0  # 3DES in ECB mode
+for _ in range(200):
+    assert gcrypt.gcry_cipher_setkey(handle, source.randbytes(24), ctypes.c_size_t(24)) == 0
+    for crypt in gcrypt.gcry_cipher_encrypt, gcrypt.gcry_cipher_decrypt:
+        out, size = ctypes.create_string_buffer(8), ctypes.c_size_t(8)
+        assert crypt(handle, out, size, source.randbytes(8), size) == 0
+        print(out.raw.hex())
+"""
 
 
 def sample(compiler="gcc"):
@@ -95,13 +110,28 @@ def test_only_the_table_code_of_libgcrypts_aes_leaks():
     assert leaky == {found[address].function for address in real}
 
 
+def written(library, functions):
+    """What libgcrypt's ciphers write, apart from buffers that hold addresses, which differ between processes."""
+    found = {}
+    # Salsa20's assembly needs its context aligned to 16 bytes.
+    for name, runs in results(library, functions, count=3, offset=16).items():
+        assert not any(each.signal for each in runs), name
+        addresses = {"bulk", "ctx"} if name.startswith(("aes.", "salsa20.")) else {"bulk"}
+        found[name] = [
+            ({key: data for key, data in each.buffers.items() if key not in addresses}, each.overran) for each in runs
+        ]
+    return found
+
+
 @pytest.mark.thorough
 def test_libgcrypt_gives_the_same_results_and_equal_traces(hardened):
     copy = hardened("libgcrypt.so.20", "--spectre", "off", "--allow-partial")
     functions = read_profile(GCRYPT, copy.original)
-    # Its context holds addresses, which differ from one process to the next.
-    compared = {name: table for name, table in functions.items() if not name.startswith("aes.")}
-    assert changed_results(copy.original, copy.path, compared, compared, count=3) == []
+    # With random bytes for a key schedule, 3DES reads past its tables into code, so it gets real keys.
+    driven = {name: table for name, table in functions.items() if not name.startswith("des3.")}
+    assert written(copy.path, driven) == written(copy.original, driven)
+    before, after = (run([sys.executable, "-c", TRIPLE_DES, each]).stdout for each in (copy.original, copy.path))
+    assert before and after == before
     traced = ["seed.encrypt", "sm4.encrypt", "des.encrypt"]
     assert leaking(copy.original, functions, "cache-line", traced) == set(traced)
     assert leaking(copy.path, functions, "cache-line", traced) == set()
