@@ -8,10 +8,9 @@ import stanch
 from stanch.policy.choice import PROFILES
 from tests.support.build import build_library
 from tests.support.cache import ROOT
-from tests.support.driver import results
 from tests.support.policies import policy_file, read_policy, read_profile
 from tests.support.process import run, run_stanch
-from tests.support.repairing import leaking
+from tests.support.repairing import changed_results, leaking
 from tests.support.system import system_library
 from tests.support.valgrind import memcheck
 
@@ -110,26 +109,15 @@ def test_only_the_table_code_of_libgcrypts_aes_leaks():
     assert leaky == {found[address].function for address in real}
 
 
-def written(library, functions):
-    """What libgcrypt's ciphers write, apart from buffers that hold addresses, which differ between processes."""
-    found = {}
-    # Salsa20's assembly needs its context aligned to 16 bytes.
-    for name, runs in results(library, functions, count=3, offset=16).items():
-        assert not any(each.signal for each in runs), name
-        addresses = {"bulk", "ctx"} if name.startswith(("aes.", "salsa20.")) else {"bulk"}
-        found[name] = [
-            ({key: data for key, data in each.buffers.items() if key not in addresses}, each.overran) for each in runs
-        ]
-    return found
-
-
 @pytest.mark.thorough
 def test_libgcrypt_gives_the_same_results_and_equal_traces(hardened):
     copy = hardened("libgcrypt.so.20", "--spectre", "off", "--allow-partial")
     functions = read_profile(GCRYPT, copy.original)
     # With random bytes for a key schedule, 3DES reads past its tables into code, so it gets real keys.
     driven = {name: table for name, table in functions.items() if not name.startswith("des3.")}
-    assert written(copy.path, driven) == written(copy.original, driven)
+    addresses = {name: {"bulk", "ctx"} if name.startswith(("aes.", "salsa20.")) else {"bulk"} for name in driven}
+    # Salsa20's assembly needs its context aligned to 16 bytes.
+    assert changed_results(copy.original, copy.path, driven, driven, count=3, offset=16, addresses=addresses) == []
     before, after = (run([sys.executable, "-c", TRIPLE_DES, each]).stdout for each in (copy.original, copy.path))
     assert before and after == before
     traced = ["seed.encrypt", "sm4.encrypt", "des.encrypt"]

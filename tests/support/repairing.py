@@ -1,13 +1,13 @@
 """Hardens a library's timing, and judges the result by running it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from stanch.options import make_options
 from stanch.pipeline import Hardening, harden
 from tests.support import valgrind
-from tests.support.driver import results
+from tests.support.driver import Result, results
 from tests.support.policies import Functions, policy_file
 
 ATTACKERS = ("cache-line", "total-time", "address")
@@ -45,16 +45,27 @@ def repair(library: Path, functions: Functions, directory: Path, attacker: str =
 
 
 def changed_results(
-    original: Path, hardened: Path, functions: Functions, void: Collection[str], count: int
+    original: Path,
+    hardened: Path,
+    functions: Functions,
+    void: Collection[str],
+    count: int,
+    offset: int = OFF_LINE,
+    addresses: Mapping[str, Collection[str]] | None = None,
 ) -> list[str]:
-    """The functions that return, write or die differently. Those that are not `void` return 32 bits."""
+    """The functions that return, write or die differently. Those that are not `void` return 32 bits.
+
+    `addresses` gives, by function, the buffers that hold addresses, which differ from one process to the next.
+    """
+
+    def outcome(name: str, result: Result) -> tuple:
+        skipped = (addresses or {}).get(name, ())
+        buffers = {key: data for key, data in result.buffers.items() if key not in skipped}
+        return name in void or result.value % 2**32, result.signal, buffers, result.overran
 
     def seen(library: Path) -> dict[str, list]:
-        found = results(library, functions, count=count, offset=OFF_LINE)
-        return {
-            name: [(name in void or each.value % 2**32, each.signal, each.buffers, each.overran) for each in runs]
-            for name, runs in found.items()
-        }
+        found = results(library, functions, count=count, offset=offset)
+        return {name: [outcome(name, each) for each in runs] for name, runs in found.items()}
 
     before, after = seen(original), seen(hardened)
     assert not [name for name, runs in before.items() if any(signal for _, signal, _, _ in runs)]
