@@ -8,7 +8,8 @@ assumptions! { "Timing";
         "nothing is secret but what the policy names, random bytes, and what the listed functions make of those";
     NO_OVERLAP = "arguments do not overlap":
         "the objects behind different arguments, and behind different pointers that the application left in them, are \
-         distinct unless the policy has `in_place`";
+         distinct unless the policy has `in_place`. So are those behind global pointers, and new blocks, unless the \
+         library is seen to link them";
     FIXED_TIME = "fixed-time instructions":
         "integer, bitwise, vector-integer and cryptographic instructions take the same time for all operands, which \
          Intel's processors from Ice Lake on promise only with DOITM set";
@@ -36,6 +37,9 @@ assumptions! { "Timing";
         "the elements of a table that the caller provides are aligned to their size";
     PUBLIC_RANDOM = "public random bytes":
         "the random bytes drawn under a function with `public_random` are no secret";
+    RANDOM_CALLBACKS = "random callbacks":
+        "a `random` callback counts its length in bytes, and its result is no secret if it fills a buffer and the \
+         caller only tests, stores or returns that result";
     BOOKKEEPING = "bookkeeping":
         "a function that the policy lists under `bookkeeping` handles no secret unless it is given one or a global \
          holds one";

@@ -145,7 +145,7 @@ pub(super) static MODELS: &[(&str, Model)] = &[
     ("_ITM_registerTMCloneTable", other(Service, &[Kept, Count])),
 ];
 
-/// What only the timing analysis needs: further ways to random bytes, and to compare or copy a string.
+/// What only the timing analysis needs: further ways to random bytes, to copy a string, and to start a thread.
 #[rustfmt::skip]
 pub(super) static TIMING_MODELS: &[(&str, Model)] = &[
     ("fread_unlocked", other(Receive, &[Writes(Extent::Product(1, 2)), Count, Count, Handle])),
@@ -155,6 +155,11 @@ pub(super) static TIMING_MODELS: &[(&str, Model)] = &[
     ("fgets", other(Receive, &[output(1), Count, Handle]).returns(WITHIN_FIRST)),
     ("_ZNSi4readEPcl", other(Receive, &[Handle, output(2), Count]).returns(FIRST)),
     ("_ZNSt13random_device9_M_getvalEv _ZNSt3__113random_deviceclEv", other(Random, &[Handle])),
+    ("GOMP_parallel", other(CallsBack, &[Callback, Kept, Number, Number])),
+    ("omp_get_thread_num omp_get_num_threads omp_get_max_threads GOMP_barrier", other(Service, &[])),
+    ("omp_set_num_threads", other(Service, &[Number])),
+    ("call_once", other(CallsBack, &[Handle, Callback])),
+    ("thrd_create", other(CallsBack, &[POINTER_OUTPUT, Callback, Kept])),
     ("__strncat_chk", other(Append, &[Updates(Extent::String), string_within(2), Count, Number]).returns(FIRST)),
     ("__stpcpy_chk", other(COPY, &[Writes(Extent::String), STRING, Number]).returns(WITHIN_FIRST)),
 ];
@@ -170,7 +175,8 @@ pub(super) const INSPECT_A_REAL: &str =
 pub(super) const INSPECT_TWO_REALS: &str = "pow fmod hypot atan2";
 pub(super) const RANDOM_SOURCES: &str =
     "RAND_bytes RAND_bytes_ex RAND_priv_bytes RAND_priv_bytes_ex randombytes randombytes_buf
-    gcry_randomize gnutls_rnd OQS_randombytes";
+    randombytes_random randombytes_uniform gcry_randomize gcry_random_bytes gcry_random_bytes_secure gnutls_rnd
+    OQS_randombytes";
 
 const fn input(count: Position) -> Argument {
     Reads(Extent::Count(count))

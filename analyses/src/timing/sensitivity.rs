@@ -9,6 +9,7 @@ use rayon::prelude::*;
 
 use super::application::globals::GlobalSecret;
 use super::application::links::Links;
+use super::application::peers::Peers;
 use super::application::{Application, Scenario};
 use super::domain::memory::Extent;
 use super::explanations::collect::{Run, combine};
@@ -115,8 +116,31 @@ pub fn trace_secrets<'a>(
             runs.par_extend(batch.par_iter().with_max_len(1).map(|stale| analyse(stale, budget)));
         }
     }
+    run_beside_peers(&subject, &wanted, &methods, &mut runs);
     let chosen: Vec<&Run> = wanted.iter().filter_map(|function| runs.get(&function.name)).map(|run| &**run).collect();
     (combine(library, &chosen), Runs(runs))
+}
+
+fn run_beside_peers(
+    subject: &Subject,
+    wanted: &[&FunctionPolicy],
+    methods: &BTreeMap<&String, BTreeSet<Address>>,
+    runs: &mut BTreeMap<String, Arc<Run>>,
+) {
+    let Some((peers, concerned)) = Peers::find(subject, runs) else { return };
+    let (peers, budget) = (Arc::new(peers), Some(subject.settings.budget / 10));
+    let again = |function: &&FunctionPolicy| {
+        let run = runs.get(&function.name).filter(|run| !run.is_spent && run.peers.as_ref() != Some(&peers))?;
+        let uncalled_methods = methods.get(&function.name).cloned().unwrap_or_default();
+        let plain = Refinement { peers: Some(peers.clone()), budget, uncalled_methods, ..Refinement::default() };
+        let wider = work::in_function(function.addresses.first().copied().unwrap_or(0), || {
+            analyse(subject, function, &run.given_globals, plain)
+        });
+        Some((function.name.clone(), Arc::new(run.with_peers(wider, peers.clone()))))
+    };
+    let wider: Vec<_> =
+        wanted.par_iter().filter(|function| concerned.contains(&function.name)).filter_map(again).collect();
+    runs.extend(wider);
 }
 
 /// The functions that a run has left to later policy functions, and that none of those has called.
@@ -320,18 +344,19 @@ fn attempt(
     let mut application = Application::new(&mut interpreter, function);
     let is_spent =
         scenarios.is_none_or(|all| all.into_iter().any(|scenario| application.run(scenario, globals).is_err()));
-    let Application { entries, mistake, left_in_globals, methods_left, .. } = application;
+    let Application { entries, mistake, left_in_globals, methods_left, sharing, .. } = application;
     if let Some(found) = interpreter.self_tests.found {
         given.self_tests.insert(found);
         return attempt(subject, function, globals, given, in_detail);
     }
     interpreter.record.refinement.self_tests = given.self_tests;
     interpreter.record.refinement.uncalled_methods = given.uncalled_methods;
+    interpreter.record.refinement.peers = given.peers;
     let refinement = std::mem::take(&mut interpreter.record.refinement);
     let overspent = interpreter.why_spent();
     let mut run = Run::new(interpreter, function, entries);
     (run.is_spent, run.left_in_globals, run.given_globals) = (is_spent, left_in_globals, globals.clone());
-    run.methods_left = methods_left;
+    (run.methods_left, run.sharing) = (methods_left, sharing);
     if let Some(reason) = if is_spent { Some(overspent) } else { mistake } {
         run.give_up(reason);
     }
@@ -354,12 +379,22 @@ fn rival_creators<'a>(policy: &'a Policy, function: &FunctionPolicy) -> BTreeSet
     creators.into_values().filter(|rivals| rivals.len() > 1).collect()
 }
 
+/// All pairs of `in_place` at once, and each alone that shares an argument with another.
+fn overlaps(policy: &Policy, function: &FunctionPolicy) -> BTreeSet<Vec<(String, String)>> {
+    let everyone = || policy.earlier(function).into_iter().chain([function]);
+    let mut found = BTreeSet::from([everyone().flat_map(|one| one.in_place.clone()).collect::<Vec<_>>()]);
+    for pairs in everyone().map(|one| &one.in_place) {
+        let uses = |name: &String| pairs.iter().filter(|pair| pair.0 == *name || pair.1 == *name).count();
+        found.extend(pairs.iter().filter(|pair| uses(&pair.0) + uses(&pair.1) > 2).map(|pair| vec![pair.clone()]));
+    }
+    found.retain(|pairs| !pairs.is_empty());
+    found
+}
+
 /// None if there are too many.
 fn scenarios(policy: &Policy, function: &FunctionPolicy, refinement: &Refinement) -> Option<Vec<Scenario>> {
     let mut all = vec![Scenario::default()];
-    if policy.earlier(function).into_iter().chain([function]).any(|function| !function.in_place.is_empty()) {
-        all.push(Scenario { is_in_place: true, ..Scenario::default() });
-    }
+    all.extend(overlaps(policy, function).into_iter().map(|in_place| Scenario { in_place, ..Scenario::default() }));
     for rivals in rival_creators(policy, function) {
         let with = |scenario: &Scenario, chosen: &str| {
             let others = rivals.iter().filter(|&&name| name != chosen).map(|&name| name.to_owned());

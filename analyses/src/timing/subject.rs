@@ -127,20 +127,25 @@ impl<'a> Subject<'a> {
     pub fn variables_under(&self, function: Address) -> Arc<[Extent]> {
         let find = || {
             let below = self.library.call_graph().reachable([function]);
-            let code = below.iter().flat_map(|other| self.library.functions[other].instructions());
-            let extent = |instruction: &Instruction| {
-                let address = instruction.reference?;
-                let slot = self.library.image.relocations.get(&address).filter(|relocation| relocation.is_slot);
-                let bytes = match instruction.shape.decoded.memory_size().size() as u64 {
-                    size if size > 0 && slot.is_none() => address..address + size,
-                    _ => self.library.points_to().rest_of_object(slot.map_or(Some(address), |slot| slot.target)?),
-                };
-                Some(Extent { object: ObjectId::DATA, start: bytes.start as i64, end: bytes.end as i64 })
-            };
-            let named = code.filter_map(extent).filter(|bytes| bytes.start >= self.statics.variables_from);
-            named.collect::<BTreeSet<_>>().into_iter().collect()
+            let named: BTreeSet<Extent> = below.iter().flat_map(|&other| self.variables_of(other)).collect();
+            named.into_iter().collect()
         };
         self.variables[&function].get_or_init(find).clone()
+    }
+
+    /// The variables that a function's own code names.
+    pub fn variables_of(&self, function: Address) -> impl Iterator<Item = Extent> + '_ {
+        let extent = |instruction: &Instruction| {
+            let address = instruction.reference?;
+            let slot = self.library.image.relocations.get(&address).filter(|relocation| relocation.is_slot);
+            let bytes = match instruction.shape.decoded.memory_size().size() as u64 {
+                size if size > 0 && slot.is_none() => address..address + size,
+                _ => self.library.points_to().rest_of_object(slot.map_or(Some(address), |slot| slot.target)?),
+            };
+            Some(Extent { object: ObjectId::DATA, start: bytes.start as i64, end: bytes.end as i64 })
+        };
+        let named = self.library.functions[&function].instructions().filter_map(extent);
+        named.filter(|bytes| bytes.start >= self.statics.variables_from)
     }
 
     pub fn program(&self, function: Address) -> Arc<Program> {

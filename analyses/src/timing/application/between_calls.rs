@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use lifter::Address;
-
 use super::{Application, Left};
-use crate::timing::domain::contents::{Inherited, Segment};
+use crate::timing::domain::Domain;
+use crate::timing::domain::constraints::Constraints;
+use crate::timing::domain::contents::{Inherited, Merge, Segment};
 use crate::timing::domain::memory::{Extent, Memory, Reach};
 use crate::timing::domain::objects::ObjectId;
 use crate::timing::domain::pointers::{Certainty, Place, Provenance};
@@ -33,6 +33,7 @@ impl Application<'_, '_> {
     /// Secrets and their ranges stay, and so do pointers. Functions that the policy does not list may change any public
     /// number, unless the verdict is for `fixed` ones only.
     pub(super) fn lasting(&mut self, Left { mut memory, result }: Left) -> Memory {
+        self.age_kept_buffers(&mut memory);
         let keeps_numbers = self.keeps_numbers();
         let holders = self
             .earlier
@@ -65,6 +66,7 @@ impl Application<'_, '_> {
                     matters(place.object)
                         || domain[place.object].secret.is_some()
                         || self.is_shared_by_several(&domain[place.object].region.name)
+                        || self.is_kept_in_global(&domain[place.object].region.name)
                         || shared.contains(&place.object)
                         || self.interpreter.callables.contains_key(&place.object)
                 })
@@ -99,6 +101,53 @@ impl Application<'_, '_> {
             });
         }
         memory
+    }
+
+    /// The next call may get another buffer under the same name, and overwrite that. So a pointer to a secret one that is
+    /// kept may also lead to a copy, which stands for the buffers of all earlier calls.
+    fn age_kept_buffers(&mut self, memory: &mut Memory) {
+        let nothing = Constraints::default();
+        for buffer in self.objects.values().copied().collect::<Vec<_>>() {
+            let domain = &mut self.interpreter.domain;
+            let contents = memory.get(domain, buffer).clone();
+            let is_plain = contents.segments().iter().all(|segment| !domain.is_real(&segment.word.provenance));
+            let Some(trail) = contents.secrecy(-UNBOUNDED, UNBOUNDED).filter(|_| is_plain) else { continue };
+            let leads_there = |domain: &Domain, segment: &Segment| {
+                segment.size == 8
+                    && domain.sets[segment.word.provenance.set].places.iter().any(|at| at.object == buffer)
+            };
+            let mut holders = memory.objects();
+            holders.retain(|&holder| {
+                memory.get(domain, holder).segments().iter().any(|segment| leads_there(domain, segment))
+            });
+            if holders.is_empty() {
+                continue;
+            }
+            let older = *self.older_buffers.entry(buffer).or_insert_with(|| {
+                let older = domain.add_object(domain[buffer].region.clone());
+                domain[older].is_single = false;
+                older
+            });
+            let is_secret = |segment: &&Segment| segment.word.is_secret();
+            let secrets = contents.segments().iter().filter(is_secret).map(|segment| {
+                let word = Word { trail, ..segment.word.without_form() };
+                Segment { word, inherited: None, ..*segment }
+            });
+            memory.write_weakly(domain, older, &secrets.collect::<Vec<_>>(), Merge::Join(&nothing, &nothing));
+            for holder in holders {
+                let mut fields = (**memory.get(domain, holder)).clone();
+                fields.update(-UNBOUNDED, UNBOUNDED, |field| {
+                    let mut places = domain.sets.places(&field.word.provenance);
+                    if leads_there(domain, field) {
+                        places.retain(|place| place.object == buffer);
+                        places.iter_mut().for_each(|place| place.object = older);
+                        let old = domain.provenance_of(places, false, field.word.provenance.certainty);
+                        field.word.provenance = domain.unite(&field.word.provenance, &old);
+                    }
+                });
+                *memory.get_mut(domain, holder) = fields;
+            }
+        }
     }
 
     /// The objects that two fields may point to, as a buffer's start and a cursor do.
@@ -174,35 +223,5 @@ impl Application<'_, '_> {
             };
             domain[object].is_written && segments.iter().any(|segment| is_read(segment) && is_new(&segment.word))
         })
-    }
-
-    /// The functions that the target has put in an object that leads to a secret, each with a pointer to that object.
-    pub(super) fn methods_left(&mut self, before: &Memory, left: &Left) -> Vec<(Word, Address)> {
-        let policy = self.interpreter.subject.policy;
-        let listed: Vec<i64> =
-            policy.followers(self.target).filter_map(|function| Some(function.via.as_ref()?.span?.0)).collect();
-        let own = self.objects.iter().filter(|((owner, _), _)| owner.is_none()).map(|(_, &object)| object);
-        let roots: Vec<ObjectId> = own
-            .chain(self.objects_in(&left.result))
-            .chain(self.created.values().flat_map(|word| self.objects_in(word)))
-            .collect();
-        let holders: BTreeSet<ObjectId> =
-            self.reach(&left.memory, roots).extents.iter().map(|extent| extent.object).collect();
-        let mut found = vec![];
-        for holder in holders.into_iter().filter(|&holder| holder != ObjectId::DATA) {
-            let methods_in = |memory: &Memory| -> BTreeSet<Address> {
-                let fields = memory.get(&self.interpreter.domain, holder).segments().iter();
-                let fields = fields.filter(|segment| segment.size == 8 && !listed.contains(&segment.start));
-                let found = fields.flat_map(|segment| self.interpreter.functions_in(&segment.word));
-                found.map(|method| self.interpreter.subject.past_trampolines(method)).collect()
-            };
-            let mut methods = &methods_in(&left.memory) - &methods_in(before);
-            methods.retain(|&method| self.interpreter.subject.contract(method).is_none());
-            if !methods.is_empty() && self.reach(&left.memory, [holder]).secrecy.is_some() {
-                let pointer = self.interpreter.domain.pointer_to(holder);
-                found.extend(methods.into_iter().map(|method| (pointer, method)));
-            }
-        }
-        found
     }
 }

@@ -6,7 +6,9 @@ mod between_calls;
 pub mod globals;
 mod initialisation;
 pub mod links;
+mod methods;
 mod order;
+pub mod peers;
 mod secrets;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,8 +28,9 @@ use super::facts::{Region, Space};
 use super::interpreter::program::Demand;
 use super::interpreter::{BudgetSpent, Frame, Interpreter, State};
 use crate::assumptions::timing::{CONTEXTS, FIXED_ARGUMENTS};
-use crate::policy::{Depth, Fixed, FunctionPolicy, Place, RETURN};
+use crate::policy::{Depth, Fixed, FunctionPolicy, Place, RETURN, Size};
 use globals::GlobalSecret;
+use peers::Sharing;
 
 const MOST_ROUNDS: u32 = 40;
 /// Its second call finds what the first left. Each later one would only add another object like that.
@@ -38,8 +41,8 @@ const CONSTRUCTOR_ROUNDS: u32 = 2;
 pub struct Scenario {
     /// Global pointers, each with its table of functions.
     pub tables: Vec<(Address, Option<Address>)>,
-    /// Whether the pairs of `in_place` are one buffer.
-    pub is_in_place: bool,
+    /// The pairs of `in_place` that are one buffer.
+    pub in_place: Vec<(String, String)>,
     /// Functions that do not run, since another `creates` the same object.
     pub left_out: Vec<String>,
     /// By function and argument, which of its `choices` it has.
@@ -54,6 +57,8 @@ pub struct Application<'i, 'a> {
     /// By the function that alone has it, if any, and the argument's name.
     objects: BTreeMap<(Option<&'a str>, &'a str), ObjectId>,
     created: BTreeMap<&'a str, Word>,
+    /// By the object of an argument, what stands for those that earlier calls were given.
+    older_buffers: BTreeMap<ObjectId, ObjectId>,
     /// Holds the arguments on the stack.
     stack: ObjectId,
     /// The target's code.
@@ -63,6 +68,7 @@ pub struct Application<'i, 'a> {
     pub left_in_globals: BTreeSet<GlobalSecret>,
     /// One of those, or one that it was given.
     has_global_secret: bool,
+    pub sharing: Sharing,
     /// Those that `run_methods` has left to later policy functions.
     pub methods_left: BTreeSet<Address>,
 }
@@ -99,6 +105,8 @@ impl<'i, 'a> Application<'i, 'a> {
             methods_left: BTreeSet::new(),
             left_in_globals,
             has_global_secret: false,
+            sharing: Sharing::default(),
+            older_buffers: BTreeMap::new(),
         }
     }
 
@@ -109,16 +117,18 @@ impl<'i, 'a> Application<'i, 'a> {
         (self.scenario, self.created) = (scenario, BTreeMap::new());
         self.note_assumptions();
         let mut memory = self.initial_memory(globals);
+        self.interpreter.threads.clear();
         self.run_seeding_initialisers(&mut memory)?;
+        self.run_set_up_code(&mut memory)?;
         self.empty_registries(&mut memory)?;
         self.find_kept_random_callbacks();
-        self.interpreter.threads.clear();
         memory = self.run_earlier(memory, globals)?;
         let is_handed_a_secret = self.is_handed_a_secret(&memory);
         self.interpreter.record.given_reads.clear();
         // A second object from a constructor is like the first, and would only blur it.
         let repeated = self.earlier.iter().copied().filter(|function| function.creates.is_empty());
-        let functions: Vec<&FunctionPolicy> = [self.target].into_iter().chain(repeated).collect();
+        let functions: Vec<&FunctionPolicy> = [self.target].into_iter().chain(repeated).chain(self.peers()).collect();
+        let is_alone = self.earlier.is_empty() && self.interpreter.refinement.peers.is_none();
         let (start, mut stable, mut last) = (memory.clone(), 0, None);
         let mut is_spreading = false;
         for turn in 0.. {
@@ -148,11 +158,12 @@ impl<'i, 'a> Application<'i, 'a> {
             is_spreading =
                 if function.creates.is_empty() { is_spreading } else { self.spreads_secret(&before, &lasting) };
             if memory.merge(&mut self.interpreter.domain, &lasting, Merge::Widen(&nothing, &nothing, how)) {
-                stable = (self.earlier.is_empty() && !self.would_read_changes(&before, &memory)) as usize;
+                stable = (is_alone && !self.would_read_changes(&before, &memory)) as usize;
             }
             last = if function.name == self.target.name { Some(left) } else { last };
         }
         if let Some(left) = &last {
+            self.note_sharing(left);
             self.run_methods(&start, left)?;
         }
         self.note_globals(&memory, globals);
@@ -196,12 +207,21 @@ impl<'i, 'a> Application<'i, 'a> {
 
     /// Functions share the object of an argument by using the same name for it.
     fn object(&mut self, function: &'a FunctionPolicy, mut name: &'a str) -> ObjectId {
-        if let Some((first, _)) = function.in_place.iter().find(|pair| self.scenario.is_in_place && pair.1 == name) {
-            name = first;
+        let pairs = || function.in_place.iter().filter(|pair| self.scenario.in_place.contains(pair));
+        let partners = |own: &'a str| {
+            let with_own = pairs().filter(move |pair| pair.0 == own || pair.1 == own);
+            with_own.flat_map(|pair| [pair.0.as_str(), pair.1.as_str()])
+        };
+        let same = lifter::graphs::postorder([name], partners);
+        name = pairs().map(|pair| pair.0.as_str()).find(|first| same.contains(first)).unwrap_or(name);
+        let mut users: Vec<&FunctionPolicy> = self.everyone().filter(|other| other.position(name).is_some()).collect();
+        let is_peer = users.iter().all(|user| user.name != function.name);
+        if is_peer {
+            users = vec![function];
         }
-        let users: Vec<&FunctionPolicy> = self.everyone().filter(|other| other.position(name).is_some()).collect();
-        let is_private =
-            users.len() < 2 && function.name != self.target.name && !function.after.contains(&function.name);
+        let is_private = !self.is_kept_in_global(name)
+            && users.len() < 2
+            && (is_peer || (function.name != self.target.name && !function.after.contains(&function.name)));
         let key = (is_private.then_some(function.name.as_str()), name);
         *self.objects.entry(key).or_insert_with(|| {
             let stated = |user: &&FunctionPolicy| match &user.sizes.iter().find(|size| user.args[size.0] == name)?.1[..]
@@ -243,11 +263,16 @@ impl<'i, 'a> Application<'i, 'a> {
         if function.random.iter().any(|callback| callback == name) {
             self.interpreter.callables.insert(object, Callable::Random);
             return Word { number: Number::NOT_NULL, ..self.interpreter.domain.pointer_to(object) };
-        } else if !self.everyone().any(|user| user.points_with(name)) {
+        } else if !self.everyone().chain([function]).any(|user| user.points_with(name)) {
             let is_number = function.numbers.iter().any(|number| number == name);
             return if is_number { Word::any(64) } else { self.interpreter.domain.perhaps_pointer_to(object) };
         }
-        self.interpreter.domain.pointer_to(object)
+        let pointer = self.interpreter.domain.pointer_to(object);
+        let has_bytes = |size: &Size| size.iter().any(|(bytes, lengths)| *bytes > 0 && lengths.is_empty());
+        match function.sizes.iter().any(|(at, size)| *at == position && has_bytes(size)) {
+            true => Word { number: Number::NOT_NULL, ..pointer },
+            false => pointer,
+        }
     }
 
     /// The pointer that a name stands for among the functions that ran so far.
@@ -316,7 +341,11 @@ impl<'i, 'a> Application<'i, 'a> {
                 word.is_secret() && ARGUMENTS.get(position).is_none_or(|&register| program.needs(register))
             };
             interpreter.record.uses_secret |= interpreter.record.is_on && words.iter().enumerate().any(is_used);
-            let outcome = interpreter.enter(None, address, contract, &arguments, state.clone())?;
+            let mut outcome = interpreter.enter(None, address, contract, &arguments, state.clone())?;
+            if let Some(outcome) = outcome.as_mut().filter(|_| !interpreter.has_joined_threads) {
+                let context = interpreter.context_for(None, address, contract);
+                interpreter.run_threads_after(context, &arguments, &mut outcome.state)?;
+            }
             if std::mem::take(&mut interpreter.has_joined_threads) {
                 interpreter.threads.clear();
             }
@@ -379,36 +408,5 @@ impl<'i, 'a> Application<'i, 'a> {
                 .insert(name, Word { provenance, ..word.number.with_secret(0).join(&Number::constant(0)).into() });
         }
         are_new
-    }
-
-    /// A function of the library that is left in an object beside a secret is there for the application to call,
-    /// unless a later policy function calls it. That one knows its arguments, where this has to guess.
-    fn run_methods(&mut self, before: &Memory, left: &Left) -> Result<(), BudgetSpent> {
-        let has_followers =
-            self.interpreter.subject.policy.followers(self.target).any(|other| other.name != self.target.name);
-        for (holder, method) in self.methods_left(before, left) {
-            if has_followers && !self.interpreter.refinement.uncalled_methods.contains(&method) {
-                self.methods_left.insert(method);
-                continue;
-            }
-            self.interpreter.record.is_on = true;
-            let is_used = std::mem::take(&mut self.interpreter.record.uses_secret);
-            for position in 0..ARGUMENTS.len() {
-                let mut unknown = |_| {
-                    let object =
-                        self.interpreter.domain.add_given_object(Region::named(Space::Argument, "an argument"));
-                    self.interpreter.domain.perhaps_pointer_to(object)
-                };
-                let mut words: Vec<Word> = (0..ARGUMENTS.len()).map(&mut unknown).collect();
-                words[position] = holder;
-                let memory = self.lasting(left.clone());
-                self.call(&[method], None, &words, State { memory, known: Constraints::default() })?;
-                if self.interpreter.record.uses_secret {
-                    break;
-                }
-            }
-            self.interpreter.record.uses_secret |= is_used;
-        }
-        Ok(())
     }
 }

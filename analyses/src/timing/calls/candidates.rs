@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use lifter::ir::{Body, Kind, OpId};
-use lifter::x86::registers::{ARGUMENTS, has};
+use lifter::x86::registers::{ARGUMENTS, RAX, has};
 use lifter::{Address, Library};
 
 use super::{Arguments, Callable, Callee};
@@ -35,6 +35,30 @@ fn field_offset(body: &Body, address: OpId) -> Option<i64> {
     }
 }
 
+/// The small functions that may look a method up in a table for their caller, each with the methods there.
+fn getters(library: &Library, taken: &BTreeSet<Address>) -> BTreeMap<Address, BTreeSet<Address>> {
+    let graph = library.call_graph();
+    let only_searches = |&function: &Address| {
+        let mut callees = library.functions[&function].calls().map(|call| library.callees(call));
+        callees.all(|callees| !callees.boundary && !callees.imports.iter().any(|name| manages_memory(name)))
+    };
+    let listed = library.functions.keys().map(|&function| (function, functions_in_tables(library, function, taken)));
+    let mut found = BTreeMap::<Address, BTreeSet<Address>>::new();
+    for (searcher, methods) in listed.filter(|(function, methods)| !methods.is_empty() && only_searches(function)) {
+        for &getter in graph.callers(searcher).iter().filter(|caller| only_searches(caller)).chain([&searcher]) {
+            found.entry(getter).or_default().extend(&methods);
+        }
+    }
+    found
+}
+
+fn functions_in_tables(library: &Library, function: Address, taken: &BTreeSet<Address>) -> BTreeSet<Address> {
+    let named = library.functions[&function].instructions().filter_map(|instruction| instruction.reference);
+    let tables = named.filter(|&address| !library.image.is_code(address));
+    let cells = tables.flat_map(|table| library.image.relocations.range(library.points_to().rest_of_object(table)));
+    cells.filter(|cell| !cell.1.is_slot).filter_map(|cell| cell.1.target).filter(|at| taken.contains(at)).collect()
+}
+
 impl Fields {
     fn new(library: &Library, taken: &BTreeSet<Address>) -> Self {
         let (mut fields, starts) = (BTreeMap::<i64, BTreeSet<Address>>::new(), &library.points_to().starts);
@@ -49,9 +73,10 @@ impl Fields {
                 fields.entry(offset as i64).or_default().insert(function);
             }
         }
-        for &function in
-            library.functions.keys().filter(|&&function| !library.call_graph().taken_by(function).is_empty())
-        {
+        let (tables, graph) = (getters(library, taken), library.call_graph());
+        let mut storers: BTreeSet<Address> = tables.keys().flat_map(|&getter| graph.callers(getter)).copied().collect();
+        storers.extend(library.functions.keys().filter(|&&function| !graph.taken_by(function).is_empty()));
+        for function in storers {
             let body = library.body(function);
             for store in body.ops().filter(|&op| body[op].kind == Kind::Store && body.slot(op).is_none()) {
                 let Some(offset) = field_offset(&body, body.arg(store, 0)) else { continue };
@@ -60,7 +85,11 @@ impl Fields {
                     if matches!(body[value].kind, Kind::Shuffle(_)) { body[value].args.to_vec() } else { vec![value] };
                 for (lane, value) in (0..).step_by(8).zip(lanes) {
                     let stored = body.alternatives(value).into_iter().filter_map(|value| body[value].named_address());
-                    fields.entry(offset + lane).or_default().extend(stored.filter(|address| taken.contains(address)));
+                    let field = fields.entry(offset + lane).or_default();
+                    field.extend(stored.filter(|address| taken.contains(address)));
+                    let getters = (body[value].kind == Kind::Result(RAX))
+                        .then(|| library.callees_of(&body, body.arg(value, 0)).functions);
+                    field.extend(getters.iter().flatten().filter_map(|getter| tables.get(getter)).flatten());
                 }
             }
         }
@@ -146,8 +175,10 @@ impl Interpreter<'_> {
         let is_method = is_open && !call.is_named() && body.alternatives(call.target).into_iter().all(is_field);
         if let Some(installable) = is_method.then(|| self.installable(target)).flatten() {
             self.assume(INSTALLED_TABLES, site);
-            let fitting =
-                self.fitting_functions(activation, op).into_iter().filter(|function| installable.contains(function));
+            let fitting = self
+                .fitting_functions(activation, op, BTreeSet::new())
+                .into_iter()
+                .filter(|function| installable.contains(function));
             callees
                 .extend(fitting.map(Callee::Function).filter(|callee| !callees.contains(callee)).collect::<Vec<_>>());
         } else if is_open && (call.callees.boundary || callees.is_empty()) {
@@ -207,7 +238,9 @@ impl Interpreter<'_> {
             return self.note_boundary(site, None, crosses);
         }
         if has_secret && program.body.may_return_from(program.body[op].node) {
-            let fitting = self.fitting_functions(activation, op).into_iter().map(Callee::Function);
+            let is_lost = self.domain.sets[activation.value(program.calls[&op].target).provenance.set].escaped;
+            let lost = if is_lost { self.lost_functions() } else { BTreeSet::new() };
+            let fitting = self.fitting_functions(activation, op, lost).into_iter().map(Callee::Function);
             callees.extend(fitting.filter(|callee| !callees.contains(callee)).collect::<Vec<_>>());
         }
         callees.push(Callee::Application);
@@ -231,7 +264,7 @@ impl Interpreter<'_> {
         })
     }
 
-    fn fitting_functions(&mut self, activation: &Activation, op: OpId) -> Vec<Address> {
+    fn fitting_functions(&mut self, activation: &Activation, op: OpId, lost: BTreeSet<Address>) -> Vec<Address> {
         let (subject, body, site) = (self.subject, &*activation.program.body, activation.site(op));
         let unset = &ARGUMENTS[activation.program.calls[&op].arity..];
         let fits = |&function: &Address| {
@@ -251,7 +284,7 @@ impl Interpreter<'_> {
             .filter(|&target| body[target].kind == Kind::Load && body.slot(target).is_none());
         let offsets = loads.filter_map(|load| field_offset(body, body.arg(load, 0)));
         let found: BTreeSet<Address> =
-            offsets.filter_map(|offset| fields.0.get(&offset)).flatten().copied().filter(fits).collect();
+            offsets.filter_map(|offset| fields.0.get(&offset)).flatten().copied().chain(lost).filter(fits).collect();
         if found.len() > MOST {
             let reason = format!(
                 "the call at {:#x} may reach {} of the library's functions; say which with `fixed` or `after`",

@@ -136,6 +136,17 @@ impl<'a> Interpreter<'a> {
     ) {
         let places = self.domain.sets.places(&pointer.provenance);
         for place in &places {
+            // Another output may lie among the places that this one may have, as in an array of key pairs.
+            let is_beside = |other: &Word| {
+                !other.is_same_value(pointer)
+                    && self.domain.sets.places(&other.provenance).iter().any(|other| {
+                        let (own, theirs) = (place.offsets, other.offsets);
+                        other.object == place.object && theirs.low < own.high + least.max(1) && own.low <= theirs.high
+                    })
+            };
+            if (places.len() > 1 || place.offsets.stride > 0) && given.iter().any(is_beside) {
+                continue;
+            }
             let (object, mut end) = (place.object, (place.offsets.high + most).min(UNBOUNDED));
             if least < most {
                 end = end.min(self.end_of_buffer(place, given, state).max(place.offsets.low + least));

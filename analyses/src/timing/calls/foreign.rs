@@ -18,10 +18,11 @@ use crate::timing::domain::pointers::{Certainty, Provenance};
 use crate::timing::domain::word::{Widening, Word};
 use crate::timing::explanations::trails::Trail;
 use crate::timing::facts::{Space, UNBOUNDED};
-use crate::timing::interpreter::access::Length;
 use crate::timing::interpreter::{BudgetSpent, Interpreter, Lanes, Site, State};
 
 const MOST_CALLBACK_ROUNDS: u32 = 12;
+/// They read into a list of buffers.
+const SCATTERING: [&str; 3] = ["readv", "preadv", "preadv64"];
 
 impl Interpreter<'_> {
     pub(super) fn reach_of(&mut self, words: &[Word], state: &State) -> Reach {
@@ -149,8 +150,13 @@ impl Interpreter<'_> {
         let given = reach.secrecy.map(|trail| self.trails.through(trail, site.instruction));
         self.note_boundary(site, name, given.is_some());
         name.inspect(|name| self.inspect_arguments(site, name, arguments, state));
-        let drawn = name.filter(|name| libc::is_random_source(name)).and_then(|_| self.randomness());
-        let (is_status_public, given) = (given.is_none() && drawn.is_some(), given.or(drawn));
+        let reads_device = |name: &str| self.subject.statics.names_random_device && SCATTERING.contains(&name);
+        let drawn =
+            name.filter(|name| libc::is_random_source(name) || reads_device(name)).and_then(|_| self.randomness());
+        let is_status_public = given.is_none()
+            && drawn.is_some()
+            && (name.is_some_and(|name| SCATTERING.contains(&name)) || self.gives_status(site, arguments, state));
+        let given = given.or(drawn);
         let remembered = state.memory.get(&self.domain, ObjectId::OUTSIDE).secrecy(-UNBOUNDED, UNBOUNDED);
         let secrecy = given.or(remembered);
         let mut callbacks: Vec<_> = arguments.set.iter().flat_map(|word| self.functions_in(word)).collect();
@@ -160,7 +166,9 @@ impl Interpreter<'_> {
             .extend(behind.filter_map(|place| place.offsets.exact()).filter(is_function).map(|address| address as u64));
         callbacks.sort_unstable();
         callbacks.dedup();
-        if !callbacks.is_empty() && secrecy.or_else(|| self.global_secrecy(state)).is_some() {
+        if !callbacks.is_empty()
+            && (secrecy.or_else(|| self.global_secrecy(state)).is_some() || self.draws_random(&callbacks))
+        {
             let pointers =
                 arguments.set.iter().filter(|word| self.functions_in(word).is_empty()).copied().collect::<Vec<_>>();
             let mut any = Word::any_or_secret(64, arguments.set.iter().find_map(Word::secrecy));
@@ -226,33 +234,5 @@ impl Interpreter<'_> {
             }
         }
         Err(BudgetSpent)
-    }
-
-    /// A `random` callback takes a buffer, a length and perhaps a state of its own, in some order. One that is given
-    /// neither buffer nor length returns the bytes. Gives its result.
-    pub(super) fn write_random(&mut self, site: Site, set: &[Word], state: &mut State) -> Word {
-        let is_callback = |word: &&Word| {
-            self.domain.sets.sole(&word.provenance).is_some_and(|place| self.callables.contains_key(&place.object))
-        };
-        let given: Vec<&Word> = set.iter().take(ARGUMENTS.len()).filter(|word| !is_callback(word)).collect();
-        let words: Vec<Word> = given.into_iter().map(|word| self.domain.refined(word, &state.known)).collect();
-        let count =
-            if words.iter().take(3).any(|word| self.domain.is_real(&word.provenance)) { 3 } else { words.len() };
-        let (pointers, numbers): (Vec<&Word>, Vec<&Word>) =
-            words.iter().take(count).partition(|word| !word.provenance.is_none());
-        // Two numbers may be a count and a size.
-        let lengths = numbers.iter().map(|number| self.length(number, &state.known).most).filter(|&most| most > 0);
-        let most = lengths.reduce(|one, other| one.saturating_mul(other).min(UNBOUNDED));
-        let (secrecy, has_buffer) =
-            (self.randomness(), pointers.iter().any(|word| self.domain.is_real(&word.provenance)));
-        let (byte, fills) = (Word::any_or_secret(8, secrecy), has_buffer || (most.is_some() && !pointers.is_empty()));
-        for pointer in pointers {
-            // This does not show that it is a pointer: it may be a length that the application supplied.
-            let doubtful =
-                self.domain.sets.sole(&pointer.provenance).filter(|place| !self.domain[place.object].is_real);
-            self.fill(Some(site), pointer, &Length { most: most.unwrap_or(UNBOUNDED), ..Length::UNKNOWN }, byte, state);
-            doubtful.inspect(|place| self.domain[place.object].is_real = false);
-        }
-        Word::any_or_secret(64, secrecy.filter(|_| !fills))
     }
 }

@@ -19,7 +19,7 @@ enum Conversion {
     Real,
 }
 
-/// None for a format that numbers its arguments or stores through one.
+/// None for a format that numbers its arguments, stores through one, or has a letter of its own.
 fn conversions(format: &[u8]) -> Option<Vec<Conversion>> {
     let (mut found, mut letters) = (vec![], format.iter());
     while letters.any(|&letter| letter == b'%') {
@@ -33,8 +33,9 @@ fn conversions(format: &[u8]) -> Option<Vec<Conversion>> {
                 b's' | b'S' => break Some(Conversion::String),
                 b'p' => break Some(Conversion::Integer { bits: 64 }),
                 letter if b"aAeEfFgG".contains(letter) => break Some(Conversion::Real),
-                letter if b"bBcCdiouxX".contains(letter) => break Some(Conversion::Integer { bits }),
-                _ => {}
+                letter if b"cCdiouxX".contains(letter) => break Some(Conversion::Integer { bits }),
+                letter if letter.is_ascii_digit() || b"#-+ '.hL".contains(letter) => {}
+                _ => return None,
             }
         };
         found.extend(conversion);

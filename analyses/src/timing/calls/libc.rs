@@ -5,6 +5,7 @@ use lifter::recovery::TLS_DESCRIPTOR;
 use lifter::x86::registers::{self, ARGUMENTS, Location, RAX};
 use smallvec::{SmallVec, smallvec};
 
+use super::threads::SYNCHRONISING;
 use super::{Arguments, Callable, Callee};
 use crate::findings::LeakKind;
 use crate::libc::{self, Alignment, Allocation, Argument, Contents, Effect, Extent, Model, Returned};
@@ -35,7 +36,7 @@ const LARGEST_REQUEST: i64 = 256;
 const COUNTING: [&str; 5] = ["read", "__read_chk", "pread", "pread64", "getrandom"];
 /// A handler of the library's may run before they return.
 const SIGNALLING: [&str; 3] = ["raise", "kill", "pthread_kill"];
-const SYNCHRONISING: [&str; 5] = ["pthread_", "sem_", "thrd_", "cnd_", "mtx_"];
+const STARTING_THREADS: [&str; 2] = ["pthread_create", "thrd_create"];
 
 /// One call of a function with a model.
 struct Import<'a> {
@@ -62,6 +63,10 @@ impl Interpreter<'_> {
         let result = match libc::timing_model(name) {
             None if name == "pthread_join" => Some(self.join_thread(&arguments.at(1), state)),
             Some(model) => self.modelled(&Import { site, name, model, arguments }, state)?,
+            None if name == "_ZNSt6thread4joinEv" => Some(self.join_thread(&Word::constant(0), state))
+                .inspect(|_| self.store_quietly(&arguments.at(0), Word::constant(0), state)),
+            None if name.starts_with("_ZNSt6thread15_M_start_thread") => self.start_standard_thread(arguments, state),
+            None if name == "dlsym" || name == "dlvsym" => self.look_up_import(&arguments.at(1), state),
             None if name == TLS_DESCRIPTOR => Some(Number::between(64, (-LONGEST, -1), false).into()),
             None => self.gmp(site, name, arguments, state),
         };
@@ -118,7 +123,10 @@ impl Interpreter<'_> {
             }
             Effect::Receive | Effect::Random => {
                 let is_random = model.effect == Effect::Random || self.subject.statics.names_random_device;
-                let byte = Word::any_or_secret(8, is_random.then(|| self.randomness()).flatten());
+                // A stream of C++'s may read from a string.
+                let stream = model.arguments.iter().position(|role| *role == Argument::Handle).map(at);
+                let kept = self.secrecy_in_reach(stream.filter(|_| call.name.starts_with("_ZNSi")).as_slice(), state);
+                let byte = Word::any_or_secret(8, is_random.then(|| self.randomness()).flatten().or(kept));
                 self.write_outputs(call, byte, state);
                 secrecy = byte.secrecy().filter(|_| model.writes().next().is_none());
                 if let (true, Some(Extent::Count(count))) =
@@ -149,6 +157,7 @@ impl Interpreter<'_> {
                 };
                 self.store_quietly(&at(0), kept, state);
             }
+            Effect::Free if call.name == "munmap" => {} // it may unmap only a part
             Effect::Free => self.free(&at(0), state),
             Effect::SetSpecific => {
                 let slot = self.thread_local(SPECIFIC);
@@ -476,18 +485,15 @@ impl Interpreter<'_> {
             return self.sort(call, &callees, state).map(Some);
         }
         self.write_outputs(call, Word::any(8), state);
-        if call.name == "pthread_create" && !self.threads.iter().any(|thread| thread.0 == callback) {
+        if STARTING_THREADS.contains(&call.name) && !self.threads.iter().any(|thread| thread.0 == callback) {
             self.threads.push((callback, kept.unwrap_or(Word::any(64)).without_form()));
         }
         // What sets up the library's globals leaves nothing that a later read of them does not allow for.
-        let draws_random = self
-            .functions_in(&callback)
-            .iter()
-            .any(|&function| self.subject.traits(function).draws_random && self.subject.traits(function).is_small);
-        if kept.is_some() || draws_random || self.global_secrecy(state).is_some() {
+        let draws_random = self.draws_random(&self.functions_in(&callback));
+        if kept.is_some() || draws_random || self.refinement.peers.is_some() || self.global_secrecy(state).is_some() {
             let result = self.call_back(site, &callees, kept.as_slice(), call.arguments, state)?;
             // Another call may hand out what a thread returns.
-            if call.name == "pthread_create" {
+            if STARTING_THREADS.contains(&call.name) {
                 self.domain.escape(&result.provenance);
                 if result.is_secret() {
                     self.overwrite(memory::Extent::whole(ObjectId::OUTSIDE), Word::secret(8, result.trail), state);
@@ -497,6 +503,14 @@ impl Interpreter<'_> {
             self.functions_in(&callback).into_iter().for_each(|function| self.forget_variables_under(function, state));
         }
         Ok(Some(Word::any(64)))
+    }
+
+    /// Null, or a function that has a model. Libraries look `getrandom` up, to run where it is missing too.
+    fn look_up_import(&mut self, name: &Word, state: &mut State) -> Option<Word> {
+        let name = String::from_utf8(self.known_string(name, state)?).ok()?;
+        libc::timing_model(&name)?;
+        let function = self.import_pointer(&name.into());
+        Some(self.domain.join(&function, &Word::constant(0)))
     }
 
     fn sort(&mut self, call: &Import, comparison: &[Callee], state: &mut State) -> Result<Word, BudgetSpent> {
@@ -515,26 +529,5 @@ impl Interpreter<'_> {
             self.fill(None, &array, &Length { least: 0, ..length }, Word::secret(8, trail), state);
         }
         Ok(Word::any(64))
-    }
-
-    fn join_thread(&mut self, result: &Word, state: &mut State) -> Word {
-        self.has_joined_threads = true;
-        let secrecy = state.memory.get(&self.domain, ObjectId::OUTSIDE).secrecy(-UNBOUNDED, UNBOUNDED);
-        let returned = Word { provenance: self.domain.outside(), ..Word::any_or_secret(64, secrecy) };
-        let old = self.load_quietly(result, 8, Demand::Kept, state).without_form();
-        let either = self.domain.join(&old, &returned);
-        self.store_quietly(result, either, state);
-        Word::any(32)
-    }
-
-    /// A thread may see whatever was written before any later point at which it is waited for or woken.
-    fn run_threads(&mut self, site: Site, arguments: &Arguments, state: &mut State) -> Result<(), BudgetSpent> {
-        let threads = std::mem::take(&mut self.threads);
-        for (start, argument) in &threads {
-            let callees: Vec<Callee> = self.functions_in(start).into_iter().map(Callee::Function).collect();
-            self.call_back(site, &callees, &[*argument], arguments, state)?;
-        }
-        self.threads = threads;
-        Ok(())
     }
 }

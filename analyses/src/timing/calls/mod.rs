@@ -10,8 +10,10 @@ mod foreign;
 mod formats;
 mod gmp;
 mod libc;
+mod random;
 mod recursion;
 pub mod self_tests;
+mod threads;
 
 use lifter::Address;
 use lifter::elf::Name;

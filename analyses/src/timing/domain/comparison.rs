@@ -250,6 +250,7 @@ impl Domain {
         for wrap in test.wraps.iter().filter(|_| is_possible) {
             if let Some(Some(multiple)) = only_multiple(known.bounds(&self.symbols, wrap), test.bits) {
                 let _ = known.assume(&self.symbols, wrap, (multiple, multiple));
+                known.keep_ranges(&self.symbols, wrap);
             }
         }
         is_possible

@@ -176,6 +176,17 @@ impl Constraints {
         let _ = self.assume(symbols, form, (0, FAR));
     }
 
+    /// Keeps the bounds that the relations now give each symbol of a form, since ranges outlast relations.
+    pub fn keep_ranges(&mut self, symbols: &Symbols, form: &Form) {
+        for (symbol, _) in form.terms.iter() {
+            let (alone, before) = (Form::of(symbol), self.range(symbols, symbol));
+            let range = self.bounds(symbols, &alone);
+            if range != before {
+                self.record(symbols, alone.terms, range);
+            }
+        }
+    }
+
     fn record(&mut self, symbols: &Symbols, terms: Terms, range: Range) {
         self.version = symbols.proofs.new_version();
         let met = |old: Range| (old.0.max(range.0), old.1.min(range.1));

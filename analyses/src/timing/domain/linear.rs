@@ -174,6 +174,8 @@ pub struct Meaning {
     /// It is the upper or lower part of what may be a pointer, so a multiple of it may be that one aligned or untagged.
     pub is_rounded_pointer: bool,
     pub field: Option<Field>,
+    /// For a count of bytes that was divided by a power of two, that power.
+    pub shift: u32,
     /// Forms that are zero, which tie a value to its quotient and remainder.
     pub lemmas: SmallVec<[u32; 2]>,
 }
@@ -250,6 +252,11 @@ impl Symbols {
         terms.iter().find_map(|(symbol, _)| self[symbol].field)
     }
 
+    /// Whether a term is a count of bytes, perhaps rounded to whole blocks, rather than an index of larger elements.
+    pub fn counts_bytes(&self, (symbol, factor): (Symbol, i64)) -> bool {
+        factor == 1 || Some(factor) == 1i64.checked_shl(self[symbol].shift)
+    }
+
     /// The divisions made so far of forms with these terms.
     pub fn divisions(&self, terms: &Terms, bits: u32) -> &[Division] {
         self.divisions.get(&(*terms, bits)).map_or(&[], |known| known)
@@ -276,6 +283,7 @@ impl Symbols {
         };
         let (quotient, remainder) =
             (part(((low - least) >> bits, (high - least) >> bits)), part((least, least + (1 << bits) - 1)));
+        self[quotient].shift = bits;
         let lemma = || dividend.plus(&Form::of(quotient), -1 << bits)?.minus(&Form::of(remainder));
         if let Some(lemma) = (bits < 32).then(lemma).flatten() {
             for (symbol, _) in lemma.terms.iter() {

@@ -7,6 +7,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::Domain;
 use super::contents::{Contents, Inherited, Segment};
 use super::linear::{Meaning, Symbol};
@@ -51,6 +53,8 @@ pub struct Object {
     pub secret: Option<Trail>,
     /// The library has never used it, and only code outside or a lost pointer can have put a secret there.
     pub is_foreign: bool,
+    /// Where the fields start that it has been written at an index from.
+    pub index_fields: SmallVec<[i64; 2]>,
     /// The lowest offset that has escaped.
     pub escaped_from: Option<i64>,
     /// Its share of `Domain::escapes`.
@@ -106,6 +110,7 @@ impl Domain {
             is_written: false,
             secret: None,
             is_foreign: false,
+            index_fields: SmallVec::new(),
             escaped_from: None,
             escapes: 0,
             children_escaped: false,

@@ -207,8 +207,8 @@ impl Domain {
         let earlier = self.symbols.divisions(&form.terms, bits).iter();
         let earlier = earlier.map(|division| Form::of(division.remainder).shifted(form.constant - division.constant));
         let reduced = (bits < 32).then(|| form.modulo(bits)).filter(|reduced| reduced.terms != form.terms);
-        let candidates =
-            [form].into_iter().chain(reduced).chain(earlier).filter_map(|candidate| fitted(self, &candidate));
+        let candidates = [form].into_iter().chain(reduced).chain(earlier).chain(self.over_low_halves(&form, bits));
+        let candidates = candidates.filter_map(|candidate| fitted(self, &candidate));
         if let Some(best) = candidates.min_by_key(|(_, range)| range.1 - range.0) {
             return best;
         }
@@ -327,7 +327,20 @@ impl Domain {
             remainders.map(|division| Form::of(division.remainder).shifted(form.constant - division.constant));
         let narrow =
             |number: Number, form: Form| number.within(bits, known.bounds(&self.symbols, &form)).unwrap_or(number);
-        remainders.fold(narrow(*number, *form), narrow)
+        remainders.chain(self.over_low_halves(form, bits)).fold(narrow(*number, *form), narrow)
+    }
+
+    /// A congruent sum in which each `int` argument is its low half, since that is what the code has compared.
+    fn over_low_halves(&self, form: &Form, bits: u32) -> Option<Form> {
+        (bits <= 32 && form.terms.len() > 1).then_some(())?;
+        let mut sum = None;
+        for (symbol, factor) in form.terms.iter() {
+            if let Some(division) = self.symbols.divisions(&Form::of(symbol).terms, 32).first() {
+                let low_half = Form::of(division.remainder).shifted(-division.constant);
+                sum = Some(sum.unwrap_or(*form).plus(&low_half.minus(&Form::of(symbol))?, factor)?);
+            }
+        }
+        sum
     }
 
     pub(super) fn drop_if_small(&self, word: &mut Word) {
@@ -496,10 +509,13 @@ impl Domain {
                 .then(|| self.exact(&form, &arm.number.resize(bits), bits, signed, path).0)
         });
         let [Some(first), Some(second)] = forms else { return word };
-        if let (Some((symbol, _)), Some(field)) =
+        if let (Some((symbol, factor)), Some(field)) =
             (chosen.terms.iter().last(), self.symbols.field(&first.terms).or(self.symbols.field(&second.terms)))
         {
             self.symbols[symbol].field = Some(field);
+            if first.terms.iter().chain(second.terms.iter()).all(|term| self.symbols.counts_bytes(term)) {
+                self.symbols[symbol].shift = factor.trailing_zeros();
+            }
         }
         for (own, other, path) in [(first, second, arms[1].1), (second, first, arms[0].1)] {
             let (Some(apart), Some(difference)) = (other.minus(&own), chosen.minus(&own)) else { continue };

@@ -14,6 +14,7 @@ use crate::assumptions::timing::{BOUNDARY, FIXED_TIME, MEMORY_SAFETY, NO_OVERLAP
 use crate::findings::LeakKind;
 use crate::policy::FunctionPolicy;
 use crate::timing::application::globals::GlobalSecret;
+use crate::timing::application::peers::{Peers, Sharing};
 use crate::timing::bulk::GIVEN;
 use crate::timing::domain::memory::Extent;
 use crate::timing::domain::pointers::{Offsets, Place};
@@ -26,6 +27,7 @@ const MOST_SITES: usize = 6;
 const LARGEST_TABLE: i64 = 1 << 14;
 
 /// One policy function's analysis.
+#[derive(Clone)]
 pub struct Run {
     functions: BTreeMap<Address, FunctionFacts>,
     tree: Option<Arc<CallTree>>,
@@ -44,6 +46,9 @@ pub struct Run {
     pub global_reads: BTreeSet<Extent>,
     pub given_globals: BTreeSet<GlobalSecret>,
     pub left_in_globals: BTreeSet<GlobalSecret>,
+    pub sharing: Sharing,
+    /// Those that it has run beside, or has been tried with.
+    pub peers: Option<Arc<Peers>>,
     /// Functions that it leaves beside a secret, and that it counts on later policy functions to call.
     pub methods_left: BTreeSet<Address>,
 }
@@ -99,12 +104,25 @@ impl Run {
             given_globals: BTreeSet::new(),
             left_in_globals: BTreeSet::new(),
             methods_left: BTreeSet::new(),
+            sharing: Sharing::default(),
+            peers: None,
             functions,
             tree,
             unknown,
             entries,
             found_via,
         }
+    }
+
+    /// The result of a run beside the peers, unless that gave up. What this one hands on to other functions stays.
+    pub fn with_peers(&self, wider: Self, peers: Arc<Peers>) -> Self {
+        let is_complete = wider.unknown.keys().all(|function| self.unknown.contains_key(function));
+        let mut run = Self { peers: Some(peers), ..self.clone() };
+        if is_complete && !wider.is_spent {
+            (run.functions, run.tree, run.code) = (wider.functions, wider.tree, wider.code);
+            (run.assumptions, run.boundaries) = (wider.assumptions, wider.boundaries);
+        }
+        run
     }
 
     pub fn has_entered(&self, function: Address) -> bool {

@@ -174,6 +174,8 @@ pub struct Refinement {
     pub self_tests: BTreeSet<Address>,
     /// The functions left in objects that no later policy function calls.
     pub uncalled_methods: BTreeSet<Address>,
+    /// The code that shares the globals, if that runs too.
+    pub peers: Option<Arc<super::application::peers::Peers>>,
     /// The steps that the run may take, if fewer than usual.
     pub budget: Option<u64>,
 }

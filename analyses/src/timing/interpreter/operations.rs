@@ -424,7 +424,17 @@ impl Interpreter<'_> {
             }
             Operation::Instruction(Cpuid | Xgetbv | Rdtsc | Rdtscp) => return Word::any(bits),
             Operation::Instruction(Rdrand | Rdseed) => return Word::any_or_secret(bits, self.randomness()),
-            Operation::Instruction(Popcnt | Lzcnt | Tzcnt) => return ranged((0, bits as i128)),
+            Operation::Instruction(mnemonic @ (Popcnt | Lzcnt | Tzcnt)) => {
+                let is_count = opaque.output.is_some_and(|register| register < 16) && args.len() == 1 && bits >= 32;
+                let source = activation.value(args[0]).number.resize(bits).as_constant().filter(|_| is_count);
+                return source.map_or(ranged((0, bits as i128)), |source| {
+                    Word::constant(match mnemonic {
+                        Popcnt => source.count_ones(),
+                        Lzcnt => source.leading_zeros() - (64 - bits),
+                        _ => source.trailing_zeros().min(bits),
+                    } as u64)
+                });
+            }
             // A source of zero leaves the destination as it was, which code relies on only after it has set that.
             Operation::Instruction(Bsf | Bsr) => {
                 let kept =

@@ -13,7 +13,7 @@ use crate::timing::domain::contents::{Inherited, Segment};
 use crate::timing::domain::memory::Extent;
 use crate::timing::domain::number::Number;
 use crate::timing::domain::objects::ObjectId;
-use crate::timing::domain::pointers::{Certainty, Offsets, Provenance};
+use crate::timing::domain::pointers::{Certainty, Offsets, Place, Provenance};
 use crate::timing::domain::word::Word;
 use crate::timing::facts::{Region, Space, UNBOUNDED};
 
@@ -62,6 +62,7 @@ pub struct Cache {
     imports: FxHashMap<Name, ObjectId>,
     /// Bytes whose relocated pointers have escaped.
     lost: FxHashSet<(i64, i64)>,
+    lost_functions: BTreeSet<Address>,
 }
 
 impl Interpreter<'_> {
@@ -133,9 +134,16 @@ impl Interpreter<'_> {
     pub(super) fn follow_escaped_constants(&mut self) {
         let starts = &self.subject.library.points_to().starts;
         while let Some(start) = self.domain.escaped_constants.pop_first() {
+            self.statics.lost_functions.extend(self.subject.statics.taken.get(&(start as u64)));
             let next = starts.get(starts.partition_point(|&other| other as i64 <= start));
             self.lose_relocated(start, next.map_or(UNBOUNDED, |&next| next as i64));
         }
+    }
+
+    /// The functions that a lost pointer may lead to.
+    pub fn lost_functions(&mut self) -> BTreeSet<Address> {
+        self.follow_escaped_constants();
+        self.statics.lost_functions.clone()
     }
 
     /// Whatever the loader, the library or the application may have put in a word of the library's data.
@@ -206,12 +214,27 @@ impl Interpreter<'_> {
                 Word { provenance: self.domain.join(&pointer, &Word::constant(0)).provenance, ..any }
             }
             None => {
-                self.lose_relocated(all.start, all.end);
                 let child = self.domain.child(ObjectId::DATA, None);
-                let provenance = self.domain.perhaps_pointer_to(child).provenance;
+                let (own, foreign) = (self.column_of_table(starts), self.domain.perhaps_pointer_to(child).provenance);
+                let provenance = self.domain.unite(&foreign, &own);
                 Word { provenance: self.domain.unite(&provenance, &Provenance::ESCAPED), ..any }
             }
         }
+    }
+
+    /// Where the loader's pointers at these offsets lead, as in `algorithms[i].update`. With too many, they escape.
+    fn column_of_table(&mut self, starts: Offsets) -> Provenance {
+        let relocations = &self.subject.library.image.relocations;
+        let cells = relocations.range((starts.low - 7).max(0) as u64..(starts.high + 8).max(0) as u64);
+        let is_read = |cell: i64| starts.between(cell, cell).is_some();
+        let cells = cells.filter(|(cell, relocation)| !relocation.is_slot && is_read(**cell as i64));
+        let targets: Vec<Address> = cells.filter_map(|cell| cell.1.target).take(MOST_POINTERS as usize + 1).collect();
+        if starts.stride % 8 != 0 || starts.low % 8 != 0 || targets.len() > MOST_POINTERS as usize {
+            self.lose_relocated(starts.low, starts.high + 8);
+            return Provenance::NONE;
+        }
+        let place = |&target: &Address| Place { object: ObjectId::DATA, offsets: Offsets::exactly(target as i64) };
+        self.domain.provenance_of(targets.iter().map(place).collect(), false, Certainty::Either)
     }
 
     /// A library that picks a table of functions at start-up calls `init` and `update` from the same table, and their

@@ -7,7 +7,7 @@ use lifter::Address;
 use lifter::x86::registers::RAX;
 
 use super::shapes::{Call, Overlaps, length_of};
-use super::{Buffer, Origin, Output, Summary, Write};
+use super::{Buffer, ExactAddress, Origin, Output, Summary, Write};
 use crate::findings::LeakKind;
 use crate::timing::calls::Arguments;
 use crate::timing::domain::contents::Segment;
@@ -194,21 +194,24 @@ impl Interpreter<'_> {
     fn results_of(&mut self, call: &Call, summary: &Summary) -> Vec<(lifter::x86::registers::Location, Lanes)> {
         let mut results = vec![];
         for (location, outputs) in &summary.results {
-            let mut lanes = Lanes::new();
-            for output in outputs {
-                let mut word = self.word_from(call, output.number, &output.origin);
-                let moved = |&(buffer, offsets): &(usize, Offsets)| call.pointers[buffer].provenance.moved_by(&offsets);
-                let all =
-                    output.pointees.iter().map(moved).fold(Provenance::NONE, |all, one| self.domain.unite(&all, &one));
-                if !all.is_none() {
-                    word.provenance =
-                        all.with(if output.pointees.len() > 1 { Certainty::Distance } else { Certainty::Either });
-                }
-                lanes.push(word);
-            }
-            results.push((*location, lanes));
+            results.push((*location, outputs.iter().map(|output| self.result_of(call, output)).collect()));
         }
         results
+    }
+
+    fn result_of(&mut self, call: &Call, output: &Output) -> Word {
+        match output.exact {
+            Some(ExactAddress::InBuffer { buffer, offset }) => return self.offset(&call.pointers[buffer], offset),
+            Some(ExactAddress::Constant(address)) => return self.domain.library_address(address),
+            None => {}
+        }
+        let mut word = self.word_from(call, output.number, &output.origin);
+        let moved = |&(buffer, offsets): &(usize, Offsets)| call.pointers[buffer].provenance.moved_by(&offsets);
+        let all = output.pointees.iter().map(moved).fold(Provenance::NONE, |all, one| self.domain.unite(&all, &one));
+        if !all.is_none() {
+            word.provenance = all.with(if output.pointees.len() > 1 { Certainty::Distance } else { Certainty::Either });
+        }
+        word
     }
 
     /// The functions in a summary all count as called from the one site.

@@ -21,7 +21,7 @@ const FEWEST_OPERATIONS: usize = 150;
 pub struct Traits {
     /// The registers that it uses, other than by passing them to code that does not.
     pub inputs: Mask,
-    /// It never returns, and reaches much code, as Rust's `panic!` does.
+    /// It never returns, and reaches much code, as Rust's `panic!` does. A thread's endless loop has no caller.
     pub is_failure_handler: bool,
     pub draws_random: bool,
     pub is_recursive: bool,
@@ -43,7 +43,7 @@ impl Traits {
         let is_recursive = graph.callers(function).iter().any(|caller| below.contains(caller));
         let mut traits = Self {
             inputs: !0,
-            is_failure_handler: !returns && below.len() > FEW_CALLEES,
+            is_failure_handler: !returns && below.len() > FEW_CALLEES && !graph.callers(function).is_empty(),
             draws_random: false,
             is_recursive,
             is_small: below.len() <= MOST_CALLEES,

@@ -101,6 +101,13 @@ struct Output {
     origin: Origin,
     /// The buffers that it may point into.
     pointees: Vec<(usize, Offsets)>,
+    /// If it is surely one address. Assembly hands its cursors back to a caller that goes on using them.
+    exact: Option<ExactAddress>,
+}
+
+enum ExactAddress {
+    InBuffer { buffer: usize, offset: i64 },
+    Constant(Address),
 }
 
 /// A lookup in a constant table at a secret index.

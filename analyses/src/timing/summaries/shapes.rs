@@ -135,7 +135,7 @@ impl Interpreter<'_> {
         }
         let is_ours =
             place.is_some_and(|place| matches!(self.domain[place.object].region.space, Space::Frame | Space::Data));
-        let range = if is_ours { (PAGE as i128, 1 << 47) } else { (0, u64::MAX as i128) };
+        let range = if is_ours { (PAGE as i128, 1 << 56) } else { (0, u64::MAX as i128) };
         let known = word.number.stride().clamp(1, LARGEST_ALIGNMENT) - 1;
         let number = Number::new(64, range, 0, !known | word.number.ones, word.number.ones & known);
         call.pointers.push(*word);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use lifter::x86::registers::{Location, RAX};
 
-use super::{Buffer, Input, Lookup, Origin, Output, Shape, Summary, Trial, Write};
+use super::{Buffer, ExactAddress, Input, Lookup, Origin, Output, Shape, Summary, Trial, Write};
 use crate::findings::LeakKind;
 use crate::timing::Subject;
 use crate::timing::domain::contents::Segment;
@@ -199,7 +199,15 @@ impl Interpreter<'_> {
             }
         }
         let origin = word.secrecy().map(|trail| self.origin(trail)).unwrap_or_default();
-        Some(Output { number: word.number, origin, pointees })
+        let is_sure = word.provenance.certainty == Certainty::Pointer && !word.is_secret();
+        let exact = self.domain.sets.sole(&word.provenance).filter(|_| is_sure).and_then(|place| {
+            let offset = place.offsets.exact()?;
+            match pointees[..] {
+                [(buffer, _)] => Some(ExactAddress::InBuffer { buffer, offset }),
+                _ => (place.object == ObjectId::DATA).then_some(ExactAddress::Constant(offset as u64)),
+            }
+        });
+        Some(Output { number: word.number, origin, pointees, exact })
     }
 
     fn lookups(&self) -> Vec<Lookup> {
