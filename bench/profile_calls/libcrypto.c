@@ -29,4 +29,6 @@ int main(void) {
     RC4(&rc4, 100, text, out);
     use_evp(EVP_aes_256_cbc(), EVP_sha256());
     use_evp(EVP_aes_256_ctr(), EVP_sha512());
+    use_evp(EVP_aes_256_ofb(), EVP_sha3_256());
+    use_evp(EVP_chacha20(), EVP_blake2b512());
 }

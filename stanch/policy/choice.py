@@ -85,7 +85,8 @@ _parsed = lru_cache(maxsize=128)(read_document)
 
 
 def profile_path(name: str) -> Path:
-    bundled = {path.stem: path for path in sorted(PROFILES.glob("*.toml"))}
+    """Those in the subfolder are never picked by a file's exports."""
+    bundled = {path.stem: path for path in sorted(PROFILES.rglob("*.toml"))}
     if path := bundled.get(name) or bundled.get(f"lib{name}"):
         return path
     hint = "; for a file, use --policy" if name.endswith(".toml") else suggestion(name, bundled)

@@ -229,7 +229,7 @@ impl Interpreter<'_> {
         let is_read = |cell: i64| starts.between(cell, cell).is_some();
         let cells = cells.filter(|(cell, relocation)| !relocation.is_slot && is_read(**cell as i64));
         let targets: Vec<Address> = cells.filter_map(|cell| cell.1.target).take(MOST_POINTERS as usize + 1).collect();
-        if starts.stride % 8 != 0 || starts.low % 8 != 0 || targets.len() > MOST_POINTERS as usize {
+        if !starts.stride.is_multiple_of(8) || starts.low % 8 != 0 || targets.len() > MOST_POINTERS as usize {
             self.lose_relocated(starts.low, starts.high + 8);
             return Provenance::NONE;
         }
