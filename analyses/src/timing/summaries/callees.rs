@@ -76,7 +76,10 @@ impl Traits {
         traits.draws_random = draws_random(subject, function) || callees().any(|callee| callee.draws_random);
         let follows_abi = library.exported_name(function).is_some() || graph.direct_callers(function).is_empty();
         traits.inputs = inputs(subject, &program) & if follows_abi { !CALLEE_SAVED } else { !0 };
-        let is_mixing = |op: &OpId| matches!(program.body[*op].kind, Kind::Xor | Kind::Rol | Kind::Mul);
+        let is_mixing = |op: &OpId| match program.body[*op].kind {
+            Kind::Opaque(opaque) => opaque.lane > 0,
+            kind => matches!(kind, Kind::Xor | Kind::Rol | Kind::Mul),
+        };
         traits.mixes = program.body.ops().filter(is_mixing).count() >= FEWEST_MIXING_OPERATIONS;
         let is_long = program.steps.iter().map(Vec::len).sum::<usize>() >= FEWEST_OPERATIONS;
         traits.is_worth_summarising = traits.is_self_contained

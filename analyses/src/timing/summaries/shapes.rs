@@ -9,14 +9,16 @@ use crate::timing::domain::pointers::{Certainty, Offsets, Place};
 use crate::timing::domain::word::{LONGEST, Word};
 use crate::timing::explanations::trails::Trail;
 use crate::timing::facts::{Space, UNBOUNDED};
-use crate::timing::interpreter::access::{Length, Located};
+use crate::timing::interpreter::access::{FAR, Length, Located};
 use crate::timing::interpreter::{Interpreter, State};
 use lifter::Address;
-use lifter::x86::registers::has;
+use lifter::x86::registers::{ZMM0, has};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 const LARGEST_ALIGNMENT: u64 = 16;
+/// A length below this needs no help from where it lies in a frame.
+const LARGEST_LOCAL_BUFFER: u64 = 128;
 
 /// A call's shape, and what stands behind that in the caller.
 pub(super) struct Call {
@@ -111,6 +113,11 @@ impl Interpreter<'_> {
             tangled: BTreeSet::new(),
         };
         for &(location, lanes) in arguments.registers.iter().filter(|entry| has(used, entry.0)) {
+            // A register that is left out holds anything public. What a wipe left in one needs no summary of its own.
+            let says_nothing = |word: &Word| word.number.maybe == 0 || *word == Word::any(64);
+            if location >= ZMM0 && lanes.iter().all(says_nothing) {
+                continue;
+            }
             for word in lanes {
                 let word = self.domain.refined(word, &state.known);
                 let input = self.input_for(&word, &mut call)?;
@@ -145,8 +152,14 @@ impl Interpreter<'_> {
     /// A caller may know how a length relates to the room in a buffer, as with `buffer + used` and `64 - used`.
     pub(super) fn knows_no_tighter_bound(&self, call: &Call, worst: &Summary) -> bool {
         let lengths = || call.words.iter().filter(|word| !word.provenance.is_pointer() && word.number.span() > 0);
-        let fields = || lengths().filter_map(|word| self.domain.field_of(word));
-        let has_length = lengths().any(|word| !word.is_secret() && !self.domain.is_real(&word.provenance));
+        let is_bounded = |word: &Word| word.number.maybe < LARGEST_LOCAL_BUFFER;
+        let field_of = |word: &Word| self.domain.field_of(word).filter(|field| !(field.is_local && is_bounded(word)));
+        let fields = || lengths().filter_map(field_of);
+        let is_short = |word: &Word| {
+            word.number.nearest_zero(64).1 < FAR as i128 || field_of(word).is_some_and(|field| !field.is_local)
+        };
+        let has_length =
+            lengths().any(|word| !word.is_secret() && !self.domain.is_real(&word.provenance) && is_short(word));
         let is_plain = |place: &Place| {
             (place.offsets.stride == 0 || place.offsets.high >= UNBOUNDED || !has_length)
                 && fields().all(|field| field.object != place.object)
