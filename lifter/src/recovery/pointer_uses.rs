@@ -80,6 +80,20 @@ impl PointerUses {
         })
     }
 
+    /// The tables and cells, if a pointer is only ever read from those, at any index.
+    pub fn tables_of(&self, pointer: Pointer) -> Option<Vec<Address>> {
+        let table_of = |origin: &Origin| {
+            let Origin::Loaded(entry) = *origin else { return None };
+            let start = if let [Origin::Moved(table, None), Origin::Foreign] = self.pointers[entry][..] {
+                table
+            } else {
+                entry
+            };
+            if let [Origin::Address(table)] = self.pointers[start][..] { Some(table) } else { None }
+        };
+        self.pointers[pointer].iter().map(table_of).collect()
+    }
+
     /// The addresses that a pointer may simply be.
     pub fn addresses(&self, pointer: Pointer) -> impl Iterator<Item = Address> + '_ {
         self.pointers[pointer]

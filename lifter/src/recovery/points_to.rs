@@ -49,6 +49,8 @@ pub struct PointsTo {
     /// Objects into which an address at an unknown distance is stored.
     indexed: FxHashSet<usize>,
     stored: BTreeMap<Address, Pointees>,
+    /// The cells that are given a pointer from elsewhere, other than an entry of a constant table.
+    set_from_outside: FxHashSet<Address>,
     /// What each IFUNC resolver returns.
     resolved: FxHashMap<Address, Pointees>,
 }
@@ -69,7 +71,7 @@ impl PointsTo {
 
     /// Whether a variable is exported, or some code names it and stores a pointer from elsewhere there.
     pub fn is_set_from_outside(&self, cell: Address) -> bool {
-        self.stored.get(&cell).is_some_and(|values| values.contains(&Pointee::Foreign))
+        self.set_from_outside.contains(&cell)
             || self.image.objects.iter().any(|symbol| cell.wrapping_sub(symbol.address) < symbol.size.max(1))
     }
 
@@ -264,6 +266,7 @@ impl<'a> Solver<'a> {
             maybe_fields,
             indexed: Default::default(),
             stored: Default::default(),
+            set_from_outside: Default::default(),
             resolved: Default::default(),
         };
         let handed_over = uses.values().flat_map(|its| its.escapes.iter().flat_map(|&pointer| its.addresses(pointer)));
@@ -295,7 +298,12 @@ impl<'a> Solver<'a> {
                 } else {
                     Rc::new([Pointee::Foreign].into())
                 };
-                self.store(&places, &values, store.size);
+                let image = &self.found.image;
+                let is_constant = |table: &Address| {
+                    image.is_read_only(*table, 8) || image.relocations.get(table).is_some_and(|entry| entry.is_slot)
+                };
+                let is_own = its.tables_of(store.value).is_some_and(|tables| tables.iter().all(is_constant));
+                self.store(&places, &values, store.size, is_own && store.size == 8);
                 if store.size == 8 && its.is_indexed(store.value) {
                     let objects: Vec<usize> = addresses(&values).map(|address| self.found.object(address)).collect();
                     self.found.indexed.extend(objects);
@@ -323,7 +331,7 @@ impl<'a> Solver<'a> {
         }
     }
 
-    fn store(&mut self, places: &Pointees, values: &Pointees, size: u64) {
+    fn store(&mut self, places: &Pointees, values: &Pointees, size: u64, is_own: bool) {
         if addresses(places).count() < places.len() {
             self.escape(values);
             self.escape(places);
@@ -334,6 +342,11 @@ impl<'a> Solver<'a> {
                 let mut more = if cell == address { values - &known } else { [Pointee::Foreign].into() };
                 if self.rounds > EXACT_ROUNDS {
                     more = self.widened(more);
+                }
+                if (values.contains(&Pointee::Foreign) || more.contains(&Pointee::Foreign))
+                    && !(is_own && cell == address)
+                {
+                    self.found.set_from_outside.insert(cell);
                 }
                 self.changed |= !more.is_subset(&known);
                 known.extend(more);

@@ -10,6 +10,7 @@ use lifter::x86::registers::{ARGUMENTS, RAX, has};
 use lifter::{Address, Library};
 
 use crate::timing::domain::objects::ObjectId;
+use crate::timing::domain::pointers::Place;
 use crate::timing::domain::word::Word;
 use crate::timing::interpreter::Interpreter;
 
@@ -129,6 +130,14 @@ impl<'a> Interpreter<'a> {
                 || self.is_from_dispatch_variable(place.object)
         });
         (is_accounted_for && !own.is_empty() && !self.domain.sets[target.provenance.set].escaped).then_some(())?;
+        // One that has not escaped is only set from the library's own tables, at an index that is not known.
+        let is_private = |place: &Place| match self.domain[place.object].parent {
+            Some((Some(cell), ObjectId::DATA)) => !subject.library.points_to().has_escaped(cell as u64),
+            _ => place.object == ObjectId::DATA,
+        };
+        if self.domain.sets.places(&target.provenance).iter().all(is_private) {
+            return Some(BTreeSet::new());
+        }
         let all = subject.stand_ins.get_or_init(|| StandIns::new(subject.library, &subject.statics.taken));
         Some(own.iter().filter_map(|function| all.alike.get(function)).flatten().copied().collect())
     }

@@ -27,6 +27,7 @@ pub const FAR: i64 = 1 << 16;
 pub const LOADER_TABLES: i64 = 256;
 /// Fewer bytes before an index are a header, and no buffer that it counts.
 const SMALLEST_BUFFER: i64 = 8;
+const FEWEST_ELEMENTS: i64 = 4;
 
 /// How many bytes an access takes.
 #[derive(Clone, Copy)]
@@ -266,6 +267,10 @@ impl Interpreter<'_> {
             let is_beyond_buffer = factors()
                 .any(|(_, factor)| origin < field.start && origin.saturating_add(factor) >= field.end)
                 || (stride.is_none() && origin == 0 && room < 2 * SMALLEST_BUFFER)
+                // With room for so few elements, it is more likely `words[count - 2]` of an array behind the count.
+                || stride.is_some_and(|stride| {
+                    (1..FEWEST_ELEMENTS * stride).contains(&room) && !self.domain.symbols.counts_bytes((symbol, stride))
+                })
                 || (origin < field.start && (field.end..FAR).contains(&self.last_buffer(place, offset, state)));
             if is_beyond_buffer {
                 spared.push(field);

@@ -263,6 +263,11 @@ impl Program {
                 relation: Relation::Below { signed: false, gap: 1 },
                 ..below
             };
+            // gcc's inline `memcpy` tests `length & 4` before it copies the last four bytes.
+            if number == 0 && matches!(kept, 2 | 4) && body[joint].node == node {
+                let below_bit = Compared { right: Operand::Number(kept), ..too_small };
+                return Some((!whole.is_negated as usize, smallvec![(below_bit, false)]));
+            }
             return is_bound.then(|| (whole.is_negated as usize, smallvec![(below, true), (too_small, false)]));
         }
         (whole.bits == 8 && number == 0 && (are_set || body[joint].kind == Kind::Or)).then_some(())?;
