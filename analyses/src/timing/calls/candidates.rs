@@ -20,6 +20,8 @@ use crate::timing::interpreter::{Activation, Interpreter, State};
 const FEW: usize = 24;
 const MOST: usize = 96;
 const LARGEST_RECORD: u64 = 1024;
+const LARGEST_ELEMENT: u64 = 256;
+const FEWEST_ELEMENTS: u64 = 6;
 const LARGEST_WRAPPER: usize = 100;
 
 /// By offset, the functions that the library keeps or stores in a field there.
@@ -33,6 +35,16 @@ fn field_offset(body: &Body, address: OpId) -> Option<i64> {
         Kind::Add => Some(address.args.iter().find_map(|&arg| body[arg].constant()).unwrap_or(0) as i64),
         _ => Some(0),
     }
+}
+
+/// If the first function of a table starts a column of them, the size of its records.
+fn record_size(library: &Library, first: Address) -> Option<u64> {
+    let end = library.points_to().rest_of_object(first).end;
+    let holds_function = |cell: Address| {
+        let target = library.image.relocations.get(&cell).and_then(|relocation| relocation.target);
+        cell < end && target.is_some_and(|target| library.functions.contains_key(&target))
+    };
+    (16..LARGEST_ELEMENT).step_by(8).find(|size| (1..FEWEST_ELEMENTS).all(|index| holds_function(first + index * size)))
 }
 
 /// The small functions that may look a method up in a table for their caller, each with the methods there.
@@ -62,6 +74,7 @@ fn functions_in_tables(library: &Library, function: Address, taken: &BTreeSet<Ad
 impl Fields {
     fn new(library: &Library, taken: &BTreeSet<Address>) -> Self {
         let (mut fields, starts) = (BTreeMap::<i64, BTreeSet<Address>>::new(), &library.points_to().starts);
+        let mut periods = BTreeMap::new();
         for (&place, relocation) in library.image.relocations.iter().filter(|(_, relocation)| !relocation.is_slot) {
             let Some(function) = relocation.target.filter(|target| taken.contains(target)) else { continue };
             // The lifter follows any other record to every call that it reaches.
@@ -69,8 +82,12 @@ impl Fields {
                 continue;
             }
             let start = starts[..starts.partition_point(|&start| start <= place)].last();
-            if let Some(offset) = start.map(|start| place - start).filter(|&offset| offset < LARGEST_RECORD) {
-                fields.entry(offset as i64).or_default().insert(function);
+            let Some(&start) = start else { continue };
+            let period = *periods.entry(start).or_insert_with(|| record_size(library, place));
+            for offset in [Some(place - start), period.map(|size| (place - start) % size)].into_iter().flatten() {
+                if offset < LARGEST_RECORD {
+                    fields.entry(offset as i64).or_default().insert(function);
+                }
             }
         }
         let (tables, graph) = (getters(library, taken), library.call_graph());

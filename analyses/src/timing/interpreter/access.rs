@@ -259,7 +259,11 @@ impl Interpreter<'_> {
             let Some(origin) = origin.filter(|&origin| is_public && origin != field.start) else { continue };
             // `ctx->bytes[ctx->used - 16]` seems to start before the context.
             let is_record = !matches!(self.domain[object].region.space, Space::Frame | Space::Thread);
-            let room = field.start - if is_record { origin.max(0) } else { origin };
+            // A test may have shown that the index is near the end of its buffer.
+            let start = offset
+                .filter(|_| origin < field.start)
+                .map_or(origin, |offset| (origin as i128).min(offset.constant.max(-FAR as i128)) as i64);
+            let room = field.start - if is_record { start.max(0) } else { start };
             let counts_up = offset.is_some_and(|offset| offset.terms.iter().all(|(_, factor)| factor > 0));
             let factors = || offset.iter().flat_map(|offset| offset.terms.iter());
             let stride = factors().find(|term| term.0 == symbol).map(|term| term.1);
