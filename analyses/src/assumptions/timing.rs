@@ -20,7 +20,7 @@ assumptions! { "Timing";
         "the verdict holds only for the `fixed` values, and for contexts that no unlisted function has changed since";
     INDEX_IN_BUFFER = "an index lies within its buffer":
         "an index that a context keeps lies within its buffer or just before it, so a write at `buffer[used]` stops \
-         short of `used`";
+         short of `used`, of another such index, and of a pointer to a function";
     POINTERS_OUTLAST_BUFFERS = "buffers end before pointers":
         "a write of secret data that the analysis finds no end for does not replace a pointer that is used later, unless \
          that lies in its first 16 bytes";

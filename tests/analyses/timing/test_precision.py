@@ -9,6 +9,7 @@ from tests.support.policies import policy_file
 
 PRELUDE = """#include <stdint.h>\n#include <stdlib.h>\n#include <string.h>\n#include <unistd.h>
 #define APART __attribute__((noipa))
+#define PUBLISH(pointer) __asm__ volatile("" : : "r"(pointer) : "memory")
 static volatile uint8_t table[256];
 APART static int quiet(const uint8_t *key) { return *key * 3; }
 APART static int loud(const uint8_t *key) { return table[*key]; }
@@ -216,3 +217,46 @@ def test_spectre_protection_does_not_mix_the_tables_of_a_dispatch_variable(tmp_p
     report = stanch.harden(built(source, False), tmp_path / "libsample.so", policy=policy_file(USE))
     assert report.passed
     assert {(each.kind.split("-")[0], each.status) for each in report.files[0].findings} == {("spectre", "repaired")}
+
+
+# In each, a bound that is missed lets the key run over `mode`, which is then used as an index.
+BOUNDED_WRITES = {
+    "an int that is tested and then subtracted": """struct ctx { uint8_t pad[64]; size_t mode; };
+    int use(const uint8_t *key, unsigned n, struct ctx *ctx) {
+        if (n >= 64) return -1;
+        memcpy(ctx->pad + n, key, 64 - n);
+        PUBLISH(ctx);
+        return table[ctx->mode & 255];
+    }""",
+    "gcc's inline copy": """struct ctx { uint32_t before; uint8_t key[32]; uint32_t mode; };
+    int use(const uint8_t *key, unsigned n, struct ctx *ctx) {
+        if (n > 32) return -1;
+        memcpy(ctx->key, key, n);
+        PUBLISH(ctx);
+        return table[ctx->before & 255] + table[ctx->mode & 255];
+    }""",
+    "a length beyond another buffer's index": """struct ctx { uint8_t mac[16], buffer[16]; size_t mode, tag_length; };
+    int use(const uint8_t *key, unsigned n, struct ctx *ctx) {
+        ctx->buffer[ctx->mode] = *key;
+        for (size_t i = 0; i < ctx->tag_length; i++) ctx->mac[i] ^= key[i];
+        PUBLISH(ctx);
+        return table[ctx->mode & 255];
+    }""",
+    "a buffer between its index and a method": """static int other(void) { return 3; }
+    struct ctx { unsigned used; uint8_t buffer[48]; int (*method)(void); size_t mode; };
+    int use(const uint8_t *key, unsigned n, struct ctx *ctx) {
+        ctx->method = other;
+        PUBLISH(ctx);
+        ctx->buffer[ctx->used] = *key;
+        PUBLISH(ctx);
+        return table[ctx->mode & 255];
+    }""",
+}
+
+
+@pytest.mark.parametrize("name", BOUNDED_WRITES)
+def test_a_write_stays_in_its_buffer(name):
+    policy = {"use": {"args": ["key", "n", "ctx"], "secret": ["*key"]}}
+    found = verdict(built(BOUNDED_WRITES[name], False), policy)
+    assert not found.leaks
+    assert not found.unknown

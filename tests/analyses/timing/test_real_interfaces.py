@@ -67,6 +67,21 @@ def test_the_libsodium_in_pynacl_leaks_only_by_design(tmp_path):
     assert {finding.status for finding in file.findings} == {"accepted"}
 
 
+def test_the_newer_digests_of_libcrypto_are_constant_time():
+    file = checked(system_library("libcrypto.so.3"), function=["sha3-256.*", "blake2b-512.*"])
+    assert file.coverage.unexported_under_policy >= 8
+    assert not file.findings
+
+
+@pytest.mark.thorough
+def test_libcryptos_gcm_leaks_only_through_tables():
+    file = checked(system_library("libcrypto.so.3"), profile="libcrypto-gcm")
+    assert {(each.kind, each.status) for each in file.findings} == {
+        ("secret-address", "open"),
+        ("secret-branch", "accepted"),
+    }
+
+
 def test_libsecp256k1_branches_only_on_what_it_declassifies():
     file = checked(system_library("libsecp256k1.so.1"))
     assert {(finding.status, finding.kind) for finding in file.findings} == {("accepted", "secret-branch")}

@@ -332,7 +332,8 @@ impl Domain {
 
     /// A congruent sum in which each `int` argument is its low half, since that is what the code has compared.
     fn over_low_halves(&self, form: &Form, bits: u32) -> Option<Form> {
-        (bits <= 32 && (form.terms.len() > 1 || form.terms.iter().any(|(_, factor)| factor != 1))).then_some(())?;
+        let is_plain = bits == 32 && form.terms.len() == 1 && form.terms.iter().all(|(_, factor)| factor == 1);
+        (bits <= 32 && !is_plain).then_some(())?;
         let mut sum = None;
         for (symbol, factor) in form.terms.iter() {
             if let Some(division) = self.symbols.divisions(&Form::of(symbol).terms, 32).first() {
