@@ -29,7 +29,8 @@ assumptions! { "Timing";
     FUNCTION_TABLES = "tables of functions":
         "an index with no known bound into a constant table of functions stops before the next address that the library names";
     SIZES = "sizes are true":
-        "a write that the analysis finds no end for stays within the `size` that the policy gives";
+        "a pointer with a constant `size` is not null, and a write that the analysis finds no end for stays within the \
+         `size` that the policy gives";
     DECLASSIFIED_BUFFERS = "declassified buffers":
         "a buffer that is declassified with no constant `size` is all that the call writes from there up to the next \
          buffer that it is given";

@@ -8,8 +8,8 @@ use lifter::{Address, Library};
 use rustc_hash::FxHashMap;
 
 use super::application::links::Links;
-use super::calls::candidates::Fields;
 use super::calls::dispatch::StandIns;
+use super::calls::fields::Fields;
 use super::domain::memory::Extent;
 use super::domain::objects::ObjectId;
 use super::interpreter::program::Program;

@@ -401,6 +401,7 @@ impl<'a> Solver<'a> {
                         }
                         (&Pointee::Address(start), _) => {
                             let words = self.found.image.relocations.range(self.found.extent(self.found.object(start)));
+                            let words = words.filter(|(_, entry)| !entry.is_slot);
                             found.extend(words.map(|(&word, _)| word).chain([start]).map(Pointee::Address));
                         }
                         _ => _ = found.insert(Pointee::Foreign),

@@ -177,7 +177,7 @@ impl Application<'_, '_> {
         after.changes_since(&self.interpreter.domain, before).into_iter().any(|(object, segments)| {
             let is_read = |segment: &Segment| {
                 let overlaps =
-                    |read: &Extent| read.object == object && read.start < segment.end && segment.start < read.end;
+                    |read: &Extent| read.overlaps(&Extent { object, start: segment.start, end: segment.end });
                 record.given_reads.contains(&object)
                     || record.global_reads.iter().any(overlaps)
                     || self.interpreter.domain[object].escaped_from.is_some()
@@ -219,7 +219,7 @@ impl Application<'_, '_> {
         };
         after.changes_since(domain, before).into_iter().any(|(object, segments)| {
             let is_read = |segment: &Segment| {
-                reads.iter().any(|read| read.object == object && read.start < segment.end && segment.start < read.end)
+                reads.iter().any(|read| read.overlaps(&Extent { object, start: segment.start, end: segment.end }))
             };
             domain[object].is_written && segments.iter().any(|segment| is_read(segment) && is_new(&segment.word))
         })

@@ -17,6 +17,7 @@ use crate::timing::facts::{Region, Space};
 use crate::timing::interpreter::{BudgetSpent, State};
 
 const LARGEST_TABLE: u64 = 512;
+const MOST_STATES: usize = 4;
 /// One method may prepare what another leaks, as `update` does for `final`.
 const MOST_PASSES: usize = 3;
 
@@ -40,7 +41,7 @@ impl Application<'_, '_> {
         self.interpreter.record.is_on = true;
         let (mut all, nothing) = (left.clone(), Constraints::default());
         let mut is_used = self.interpreter.record.uses_secret;
-        for _ in 0..MOST_PASSES.min(methods.len()) {
+        for _ in 0..MOST_PASSES {
             let memory = self.lasting(all.clone());
             for method in &methods {
                 if let Some(after) = self.call_method(method, &memory)? {
@@ -87,12 +88,18 @@ impl Application<'_, '_> {
     /// it counts only if the target stored it, and `with_tables`: no later policy function says which use is meant.
     fn methods_left(&mut self, before: &Memory, left: &Left, with_tables: bool) -> Vec<Method> {
         let own = self.objects.iter().filter(|((owner, _), _)| owner.is_none()).map(|(_, &object)| object);
-        let own: Vec<ObjectId> = own.collect();
         let made = self.created.values().chain([&left.result]).flat_map(|word| self.objects_in(word));
-        let reach = self.reach(&left.memory, own.iter().copied().chain(made));
+        let reach = self.reach(&left.memory, own.chain(made));
         let holders: BTreeSet<ObjectId> = reach.extents.iter().map(|extent| extent.object).collect();
         let old_in_tables = before.objects().into_iter().flat_map(|object| self.methods_in(object, before)[1].clone());
         let (old_in_tables, mut found) = (old_in_tables.collect::<BTreeSet<_>>(), vec![]);
+        let is_state = |&&object: &&ObjectId| {
+            object != ObjectId::DATA
+                && self.interpreter.domain[object].is_written
+                && self.leads_to_secret(&left.memory, object)
+        };
+        let states: Vec<ObjectId> = holders.iter().filter(is_state).copied().take(MOST_STATES).collect();
+        let states: Vec<Word> = states.into_iter().map(|object| self.interpreter.domain.pointer_to(object)).collect();
         for holder in holders.into_iter().filter(|&holder| holder != ObjectId::DATA) {
             let ([direct, in_tables], [old_direct, _]) =
                 (self.methods_in(holder, &left.memory), self.methods_in(holder, before));
@@ -100,6 +107,9 @@ impl Application<'_, '_> {
             let is_old = |method: &Address| old_direct.contains(method) && self.leads_to_secret(before, holder);
             new.extend(direct.into_iter().filter(|method| !is_old(method)));
             if new.is_empty() || !self.leads_to_secret(&left.memory, holder) {
+                // A table on the heap, or an output of its own, has the methods of whatever else the call has made.
+                let stored = new.into_iter().filter(|method| with_tables && !old_direct.contains(method));
+                found.extend(stored.map(|function| Method { function, receivers: states.clone() }));
                 continue;
             }
             let fields = left.memory.get(&self.interpreter.domain, holder).clone();
@@ -110,15 +120,20 @@ impl Application<'_, '_> {
             };
             let mut receivers: Vec<Word> = pointers.filter(is_state).collect();
             receivers.insert(0, self.interpreter.domain.pointer_to(holder));
+            // What is handed out may be a base that is embedded in the object.
+            let handed_out = self.interpreter.domain.sets.sole(&left.result.provenance);
+            if handed_out.is_some_and(|place| place.object == holder && place.offsets.low != 0) {
+                receivers.insert(0, left.result);
+            }
             found.extend(new.into_iter().map(|function| Method { function, receivers: receivers.clone() }));
         }
-        for function in self.interpreter.functions_in(&left.result) {
-            let is_state = |&&object: &&ObjectId| {
-                self.interpreter.domain[object].is_written && self.leads_to_secret(&left.memory, object)
-            };
-            let states: Vec<ObjectId> = own.iter().filter(is_state).copied().collect();
-            let receivers = states.into_iter().map(|object| self.interpreter.domain.pointer_to(object)).collect();
-            found.push(Method { function: self.interpreter.subject.past_trampolines(function), receivers });
+        let mut returned = self.interpreter.functions_in(&left.result);
+        if with_tables {
+            returned.extend(self.functions_behind(&left.result).into_iter().chain(self.methods_of_singleton(left)));
+        }
+        let global = self.leads_to_secret(&left.memory, ObjectId::DATA).then_some(left.result);
+        for function in returned.into_iter().map(|function| self.interpreter.subject.past_trampolines(function)) {
+            found.push(Method { function, receivers: states.iter().copied().chain(global).collect() });
         }
         found.retain(|method| self.interpreter.subject.contract(method.function).is_none());
         found
@@ -126,6 +141,17 @@ impl Application<'_, '_> {
 
     fn leads_to_secret(&self, memory: &Memory, object: ObjectId) -> bool {
         self.reach(memory, [object]).secrecy.is_some()
+    }
+
+    /// Those that the target has stored in the variable that it returns.
+    fn methods_of_singleton(&self, left: &Left) -> Vec<Address> {
+        let interpreter = &*self.interpreter;
+        let place =
+            interpreter.domain.sets.sole(&left.result.provenance).filter(|place| place.object == ObjectId::DATA);
+        let Some(start) = place.and_then(|place| place.offsets.exact()) else { return vec![] };
+        let end = interpreter.subject.library.points_to().rest_of_object(start as u64).end as i64;
+        let fields = left.memory.get(&interpreter.domain, ObjectId::DATA).between(start, end).iter();
+        fields.flat_map(|field| interpreter.functions_in(&field.word)).collect()
     }
 
     /// Those in its fields, and those in the tables there. What a policy function finds with `via` is left out.
@@ -143,7 +169,7 @@ impl Application<'_, '_> {
         [direct, in_tables].map(|all| all.into_iter().map(|method| subject.past_trampolines(method)).collect())
     }
 
-    /// Those in the constant tables that a word points to.
+    /// Those in the tables that a word points to.
     fn functions_behind(&self, word: &Word) -> Vec<Address> {
         let (interpreter, library) = (&*self.interpreter, self.interpreter.subject.library);
         let places = interpreter.domain.sets.places(&word.provenance);
@@ -153,9 +179,10 @@ impl Application<'_, '_> {
             let table = library.points_to().rest_of_object(start as u64);
             let cells = library.image.relocations.range(table.start..table.end.min(table.start + LARGEST_TABLE));
             let targets = cells.filter(|(_, cell)| !cell.is_slot).filter_map(|(_, cell)| cell.target);
-            // The next table starts with its name, or with its class.
-            targets.skip_while(|target| !is_function(target)).take_while(is_function)
+            // A table may hold names. The next one starts with its class.
+            let is_text = |target: &Address| library.image.segment_at(*target).is_some_and(|segment| !segment.writable);
+            targets.skip_while(|target| !is_function(target)).take_while(is_text).filter(is_function)
         };
-        starts.filter(|&start| interpreter.is_constant(start, start + 8)).flat_map(functions).collect()
+        starts.flat_map(functions).collect()
     }
 }

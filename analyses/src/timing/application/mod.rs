@@ -9,6 +9,7 @@ pub mod links;
 mod methods;
 mod order;
 pub mod peers;
+pub mod scenarios;
 mod secrets;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,27 +28,15 @@ use super::domain::word::{LONGEST, Widening, Word};
 use super::facts::{Region, Space};
 use super::interpreter::program::Demand;
 use super::interpreter::{BudgetSpent, Frame, Interpreter, State};
-use crate::assumptions::timing::{CONTEXTS, FIXED_ARGUMENTS};
+use crate::assumptions::timing::{CONTEXTS, FIXED_ARGUMENTS, SIZES};
 use crate::policy::{Depth, Fixed, FunctionPolicy, Place, RETURN, Size};
 use globals::GlobalSecret;
 use peers::Sharing;
+use scenarios::Scenario;
 
 const MOST_ROUNDS: u32 = 40;
 /// Its second call finds what the first left. Each later one would only add another object like that.
 const CONSTRUCTOR_ROUNDS: u32 = 2;
-
-/// One of the ways in which the library may be set up and called.
-#[derive(Clone, Default)]
-pub struct Scenario {
-    /// Global pointers, each with its table of functions.
-    pub tables: Vec<(Address, Option<Address>)>,
-    /// The pairs of `in_place` that are one buffer.
-    pub in_place: Vec<(String, String)>,
-    /// Functions that do not run, since another `creates` the same object.
-    pub left_out: Vec<String>,
-    /// By function and argument, which of its `choices` it has.
-    pub numbers: BTreeMap<(String, String), u64>,
-}
 
 pub struct Application<'i, 'a> {
     interpreter: &'i mut Interpreter<'a>,
@@ -269,10 +258,11 @@ impl<'i, 'a> Application<'i, 'a> {
         }
         let pointer = self.interpreter.domain.pointer_to(object);
         let has_bytes = |size: &Size| size.iter().any(|(bytes, lengths)| *bytes > 0 && lengths.is_empty());
-        match function.sizes.iter().any(|(at, size)| *at == position && has_bytes(size)) {
-            true => Word { number: Number::NOT_NULL, ..pointer },
-            false => pointer,
+        if !function.sizes.iter().any(|(at, size)| *at == position && has_bytes(size)) {
+            return pointer;
         }
+        self.interpreter.record.assumptions.entry(SIZES).or_default();
+        Word { number: Number::NOT_NULL, ..pointer }
     }
 
     /// The pointer that a name stands for among the functions that ran so far.

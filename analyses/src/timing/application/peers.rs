@@ -21,8 +21,8 @@ use crate::timing::explanations::collect::Run;
 use crate::timing::interpreter::{BudgetSpent, State};
 
 /// Each function runs once more for each of the others, so a larger group keeps to its first runs.
-const MOST_PEERS: usize = 12;
-const MOST_STEPS_OF_PEERS: u64 = 1_000_000;
+const MOST_PEERS: usize = 32;
+const MOST_STEPS_OF_PEERS: u64 = 500_000;
 const MOST_READERS: usize = 32;
 
 /// What one function does to the globals, besides leaving secrets there.
@@ -76,9 +76,8 @@ fn set_up_code(subject: &Subject, variables: &BTreeSet<Extent>) -> BTreeSet<Addr
     let names_one = |&function: &Address| {
         subject.variables_of(function).any(|named| variables.iter().any(|variable| variable.overlaps(&named)))
     };
-    let users = postorder(library.functions.keys().copied().filter(names_one), |callee| {
-        graph.direct_callers(callee).iter().copied()
-    });
+    let users =
+        postorder(library.functions.keys().copied().filter(names_one), |callee| graph.callers(callee).iter().copied());
     let is_left_out = |function: &Address| {
         library.exported_name(*function).is_some()
             && subject.contract(*function).is_none()

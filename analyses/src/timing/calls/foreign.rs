@@ -153,9 +153,10 @@ impl Interpreter<'_> {
         let reads_device = |name: &str| self.subject.statics.names_random_device && SCATTERING.contains(&name);
         let drawn =
             name.filter(|name| libc::is_random_source(name) || reads_device(name)).and_then(|_| self.randomness());
+        let gives_count_or_block = |name: &str| SCATTERING.contains(&name) || name.starts_with("gcry_random_bytes");
         let is_status_public = given.is_none()
             && drawn.is_some()
-            && (name.is_some_and(|name| SCATTERING.contains(&name)) || self.gives_status(site, arguments, state));
+            && (name.is_some_and(gives_count_or_block) || self.gives_status(site, arguments, state));
         let given = given.or(drawn);
         let remembered = state.memory.get(&self.domain, ObjectId::OUTSIDE).secrecy(-UNBOUNDED, UNBOUNDED);
         let secrecy = given.or(remembered);

@@ -485,8 +485,8 @@ impl Interpreter<'_> {
             return self.sort(call, &callees, state).map(Some);
         }
         self.write_outputs(call, Word::any(8), state);
-        if STARTING_THREADS.contains(&call.name) && !self.threads.iter().any(|thread| thread.0 == callback) {
-            self.threads.push((callback, kept.unwrap_or(Word::any(64)).without_form()));
+        if STARTING_THREADS.contains(&call.name) {
+            self.add_thread(callback, kept.unwrap_or(Word::any(64)));
         }
         // What sets up the library's globals leaves nothing that a later read of them does not allow for.
         let draws_random = self.draws_random(&self.functions_in(&callback));

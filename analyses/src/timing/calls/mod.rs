@@ -3,9 +3,10 @@
 //! A function of the library is interpreted, under its `contracts`. The C library is modelled in `libc`, and any other
 //! code is `foreign`. `candidates` are the functions that a pointer of unknown origin may lead to.
 
-pub mod candidates;
+mod candidates;
 mod contracts;
 pub mod dispatch;
+pub mod fields;
 mod foreign;
 mod formats;
 mod gmp;

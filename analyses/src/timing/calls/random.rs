@@ -65,6 +65,7 @@ impl Interpreter<'_> {
             Kind::And | Kind::Xor | Kind::Mul | Kind::Rol | Kind::Shl | Kind::Opaque(_) => {
                 is_live(user) && body[user].args.windows(2).all(|pair| pair[0] != pair[1])
             }
+            Kind::Shr | Kind::Sar => !matches!(body[body.arg(user, 1)].constant(), Some(31 | 63)), // those test the sign
             Kind::Add => body[user].args.iter().all(|&arg| body[arg].constant().is_none()),
             _ => false,
         };

@@ -29,6 +29,16 @@ pub const SYNCHRONISING: [&str; 15] = [
 const RUN_METHOD: i64 = 16;
 
 impl Interpreter<'_> {
+    /// One entry stands for all the threads that run the same function.
+    pub(super) fn add_thread(&mut self, start: Word, argument: Word) {
+        let (start, argument) = (start.without_form(), argument.without_form());
+        match self.threads.iter_mut().find(|thread| thread.0 == start) {
+            Some(thread) => thread.1 = self.domain.join(&thread.1, &argument),
+            None => self.threads.push((start, argument)),
+        }
+        self.has_joined_threads = false;
+    }
+
     /// `std::thread`'s constructor hands over a `unique_ptr` to its function and arguments. None if that is lost.
     pub(super) fn start_standard_thread(&mut self, arguments: &Arguments, state: &mut State) -> Option<Word> {
         let own = self.load_quietly(&arguments.at(1), 8, Demand::Kept, state).without_form();
@@ -36,9 +46,7 @@ impl Interpreter<'_> {
         let entry = self.offset(&table, RUN_METHOD);
         let run = self.load_quietly(&entry, 8, Demand::Kept, state).without_form();
         (!self.functions_in(&run).is_empty()).then_some(())?;
-        if !self.threads.contains(&(run, own)) {
-            self.threads.push((run, own));
-        }
+        self.add_thread(run, own);
         self.store_quietly(&arguments.at(0), Word::any(64), state);
         self.store_quietly(&arguments.at(1), Word::constant(0), state);
         Some(Word::any(64))

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use lifter::ir::OpId;
 use smallvec::{SmallVec, smallvec};
 
+use super::own_index::{Bounds, IndexedWrite};
 use super::record::Touch;
 use super::{Activation, Frame, Interpreter, Site, State};
 use crate::assumptions::timing::{ALIGNED_ELEMENTS, FUNCTION_TABLES, INDEX_IN_BUFFER, POINTERS_OUTLAST_BUFFERS, SIZES};
 use crate::findings::LeakKind;
-use crate::timing::domain::contents::Segment;
 use crate::timing::domain::linear::{Field, Form};
 use crate::timing::domain::memory::Extent;
 use crate::timing::domain::number::Number;
@@ -26,8 +26,7 @@ pub const FAR: i64 = 1 << 16;
 /// At least this much of what precedes the variables is the loader's. A range that starts there is `variable[-1]` and on.
 pub const LOADER_TABLES: i64 = 256;
 /// Fewer bytes before an index are a header, and no buffer that it counts.
-const SMALLEST_BUFFER: i64 = 8;
-const FEWEST_ELEMENTS: i64 = 4;
+pub(super) const SMALLEST_BUFFER: i64 = 8;
 
 /// How many bytes an access takes.
 #[derive(Clone, Copy)]
@@ -223,7 +222,7 @@ impl Interpreter<'_> {
                 state.known.bounds(&self.domain.symbols, &beyond).1.clamp(low as i128, UNBOUNDED as i128) as i64,
             ));
         }
-        let (overruns, mut spared) = (end - low > FAR, smallvec![]);
+        let (overruns, spared) = (end - low > FAR, smallvec![]);
         let mut assumed = None;
         let is_method = overruns && object == ObjectId::DATA && !store && (length.least, length.most) == (8, 8);
         if let Some(starts) = origin.filter(|_| is_method).and_then(|origin| self.function_table_at(origin)) {
@@ -251,65 +250,12 @@ impl Interpreter<'_> {
                 (low, end) = (low.max(start), end.min(stop));
             }
         }
-        // An array does not contain its own index.
-        let symbols = offset.iter().chain(&length.form).flat_map(|form| form.terms.iter()).filter(|_| store);
-        let fields = symbols.filter_map(|(symbol, _)| Some((symbol, self.domain.symbols[symbol].field?)));
-        for (symbol, field) in fields.filter(|(_, field)| field.object == object).collect::<SmallVec<[_; 2]>>() {
-            let is_public = state.memory.get(&self.domain, object).secrecy(field.start, field.end).is_none();
-            let Some(origin) = origin.filter(|&origin| is_public && origin != field.start) else { continue };
-            // `ctx->bytes[ctx->used - 16]` seems to start before the context.
-            let is_record = !matches!(self.domain[object].region.space, Space::Frame | Space::Thread);
-            // A test may have shown that the index is near the end of its buffer.
-            let start = offset
-                .filter(|_| origin < field.start)
-                .map_or(origin, |offset| (origin as i128).min(offset.constant.max(-FAR as i128)) as i64);
-            let room = field.start - if is_record { start.max(0) } else { start };
-            let counts_up = offset.is_some_and(|offset| offset.terms.iter().all(|(_, factor)| factor > 0));
-            let factors = || offset.iter().flat_map(|offset| offset.terms.iter());
-            let stride = factors().find(|term| term.0 == symbol).map(|term| term.1);
-            // A step that passes the field leads to the next record. With a short way to it, this may copy a whole one.
-            let is_beyond_buffer = factors()
-                .any(|(_, factor)| origin < field.start && origin.saturating_add(factor) >= field.end)
-                || (stride.is_none() && origin == 0 && room < 2 * SMALLEST_BUFFER)
-                // With room for so few elements, it is more likely `words[count - 2]` of an array behind the count.
-                || stride.is_some_and(|stride| {
-                    (1..FEWEST_ELEMENTS * stride).contains(&room) && !self.domain.symbols.counts_bytes((symbol, stride))
-                })
-                || (origin < field.start && (field.end..FAR).contains(&self.last_buffer(place, offset, state)));
-            if is_beyond_buffer {
-                spared.push(field);
-                assumed = Some(INDEX_IN_BUFFER);
-                continue;
-            }
-            if stride.is_some() && !field.is_local && !self.domain[object].index_fields.contains(&field.start) {
-                self.domain[object].index_fields.push(field.start);
-            }
-            // The top of an empty stack is -1.
-            let first =
-                origin - stride.filter(|&stride| field.end - field.start < 8 || stride == origin).unwrap_or(0).max(0);
-            if counts_up && room >= SMALLEST_BUFFER && low < first {
-                (low, assumed) = (first, Some(INDEX_IN_BUFFER));
-            }
-            if overruns && (room >= SMALLEST_BUFFER.max(length.least) || field.end <= origin) {
-                low = if counts_up {
-                    low.max(if field.end <= origin { first.max(field.end) } else { first })
-                } else if field.end <= origin {
-                    low.max(field.end)
-                } else {
-                    low
-                };
-                end = if field.start > origin { end.min(self.end_before_index(origin, field, state)) } else { end };
-                if stride.is_some_and(|stride| self.domain.symbols.counts_bytes((symbol, stride))) {
-                    end = end.min(self.end_before_method(object, origin, state));
-                }
-                assumed = Some(INDEX_IN_BUFFER);
-            } else if room >= SMALLEST_BUFFER.max(length.least) && (low + length.least..end).contains(&field.start) {
-                (end, assumed) = (field.start, Some(INDEX_IN_BUFFER));
-            } else if field.end > low && field.start < end {
-                spared.push(field);
-                assumed = Some(INDEX_IN_BUFFER);
-            }
+        let mut bounds = Bounds { low, end, spared };
+        let write = origin.filter(|_| store).map(|origin| IndexedWrite { place, offset, origin, length, overruns });
+        if write.is_some_and(|write| self.bound_by_own_fields(&write, &mut bounds, state)) {
+            assumed = Some(INDEX_IN_BUFFER);
         }
+        let Bounds { low, end, spared } = bounds;
         if let Some((assumption, site)) = assumed.zip(site) {
             self.assume(assumption, site);
         }
@@ -321,34 +267,6 @@ impl Interpreter<'_> {
         let is_plain = overruns && assumed.is_none() && origin == Some(starts.low);
         let meant_end = if is_plain { starts.low + 2 * SMALLEST_BUFFER } else { -UNBOUNDED };
         Some(Stretch { object, starts, end, spared, overruns, meant_end })
-    }
-
-    /// Where a buffer ends at the latest: at its own index or length, or at that of a buffer between the two.
-    fn end_before_index(&self, origin: i64, own: Field, state: &State) -> i64 {
-        let contents = state.memory.get(&self.domain, own.object);
-        let is_between =
-            |&start: &i64| start >= origin + 2 * SMALLEST_BUFFER && contents.secrecy(start, start + 1).is_none();
-        self.domain[own.object].index_fields.iter().copied().filter(is_between).fold(own.start, i64::min)
-    }
-
-    /// A buffer of bytes does not contain a pointer to one of the library's functions.
-    fn end_before_method(&self, object: ObjectId, origin: i64, state: &State) -> i64 {
-        let fields = state.memory.get(&self.domain, object).between(origin + 2 * SMALLEST_BUFFER, UNBOUNDED);
-        let is_method = |field: &&Segment| {
-            (field.size, field.end - field.start) == (8, 8)
-                && field.word.provenance.is_pointer()
-                && !self.functions_in(&field.word).is_empty()
-        };
-        fields.iter().find(is_method).map_or(UNBOUNDED, |field| field.start)
-    }
-
-    /// The greatest offset that does not come from a field, as `sending ? ctx->tx : ctx->rx` gives two.
-    fn last_buffer(&self, place: Place, offset: Option<Form>, state: &State) -> i64 {
-        let Some(offset) = offset else { return place.offsets.high };
-        let mut indices = offset.terms.iter().filter(|&(symbol, _)| self.domain.symbols[symbol].field.is_some());
-        let rest = indices.try_fold(offset, |rest, (symbol, factor)| rest.plus(&Form::of(symbol), -factor));
-        let high = rest.map_or(UNBOUNDED as i128, |rest| state.known.bounds(&self.domain.symbols, &rest).1);
-        high.min(place.offsets.high as i128) as i64
     }
 
     /// The entries of a constant table that holds only functions. It ends where the library names the next address.

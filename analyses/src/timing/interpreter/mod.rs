@@ -17,6 +17,7 @@ mod limits;
 mod loads;
 mod loops;
 mod operations;
+mod own_index;
 pub mod program;
 pub mod record;
 mod reuse;

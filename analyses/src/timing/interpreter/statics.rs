@@ -92,7 +92,13 @@ impl Interpreter<'_> {
             }
         } else {
             self.steps += starts.count() as u64;
-            let entries: Vec<Word> = starts.iter().map(|at| self.entry_at(at as u64, size, is_relocated)).collect();
+            // An index with no known end may run on to the GOT, which is no part of any table.
+            let is_in_table = |&at: &i64| {
+                let mut slots = image.relocations.range((at - 7).max(0) as u64..(at + size as i64) as u64);
+                starts.stride == 0 || !is_relocated || !slots.any(|(_, entry)| entry.is_slot)
+            };
+            let entries: Vec<Word> =
+                starts.iter().filter(is_in_table).map(|at| self.entry_at(at as u64, size, is_relocated)).collect();
             entries
                 .into_iter()
                 .reduce(|all, entry| self.domain.join(&all, &entry))
