@@ -260,3 +260,17 @@ def test_a_write_stays_in_its_buffer(name):
     found = verdict(built(BOUNDED_WRITES[name], False), policy)
     assert not found.leaks
     assert not found.unknown
+
+
+@either_way
+def test_a_constructor_that_follows_itself_settles_on_part_of_a_key(leaks):
+    source = """struct ctx { uint8_t key[16], text[16]; };
+    static struct ctx *last;
+    struct ctx *make(const uint8_t *key, const uint8_t *text) {
+        struct ctx *new = calloc(1, sizeof *new), *old = last;
+        memcpy(new->key, key + 24, 16), memcpy(new->text, text, 16), last = new;
+        return old;
+    }
+    int use(struct ctx *ctx) { return quiet(ctx->key) + loud(LEAKS ? ctx->key : ctx->text); }"""
+    make = {"args": ["key", "text"], "secret": ["key[24:40]"], "creates": {"ctx": "return"}}
+    assert has_leak(source, leaks, {"make": make, "use": {"args": ["ctx"], "after": ["make"]}}) == leaks

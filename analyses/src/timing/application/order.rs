@@ -99,7 +99,8 @@ impl<'a> Application<'_, 'a> {
             let (before, nothing) = (self.lasting(left.clone()), Constraints::default());
             is_needed = false;
             if let Some(again) = self.invoke(function, &before)? {
-                is_needed = self.spreads_secret(&before, &again.memory);
+                let lasting = self.lasting(again.clone());
+                is_needed = self.spreads_secret(&before, &lasting);
                 left.memory.merge(&mut self.interpreter.domain, &again.memory, Merge::Join(&nothing, &nothing));
                 left.result = self.interpreter.domain.join(&left.result, &again.result);
             }

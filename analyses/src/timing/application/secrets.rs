@@ -108,7 +108,11 @@ impl<'a> Application<'_, 'a> {
         if target.secret.is_empty() || record.uses_secret {
             return None;
         }
-        let is_secret = |object: &ObjectId| domain[*object].secret.is_some();
+        let has_secret_part = |object: &ObjectId| {
+            let mut parts = target.secret.iter().filter(|place| place.span.is_some() && place.depth != Depth::Pointee);
+            parts.any(|place| self.objects.get(&(None, place.argument.as_str())) == Some(object))
+        };
+        let is_secret = |object: &ObjectId| domain[*object].secret.is_some() || has_secret_part(object);
         let only_wipes = record.handled.iter().any(is_secret)
             && record.given_reads.iter().all(|&object| domain[object].region.space != Space::Argument);
         let keeps_pointer = left.is_some_and(|left| {
