@@ -32,6 +32,7 @@ pub struct Traits {
     pub(super) is_worth_summarising: bool,
     /// It looks like the rounds of a cipher, whose results no caller expects to know.
     pub(super) mixes: bool,
+    pub(super) may_test_alignment: bool,
 }
 
 impl Traits {
@@ -50,6 +51,7 @@ impl Traits {
             is_self_contained: false,
             is_worth_summarising: false,
             mixes: false,
+            may_test_alignment: true,
         };
         if below.len() > MOST_CALLEES || !returns || is_recursive {
             traits.draws_random = below.iter().any(|&other| draws_random(subject, other));
@@ -74,12 +76,29 @@ impl Traits {
                 && call.callees.functions.iter().all(|&callee| subject.traits(callee).is_self_contained)
         });
         traits.draws_random = draws_random(subject, function) || callees().any(|callee| callee.draws_random);
-        let follows_abi = library.exported_name(function).is_some() || graph.direct_callers(function).is_empty();
+        let is_exported = |entry: Address| library.exported_name(entry).is_some();
+        // A hardened copy is called directly, in place of a trampoline that is called through the ABI.
+        let is_its_entry = |&caller: &Address| {
+            library.forwarded(caller) == function && (is_exported(caller) || subject.statics.taken.contains(&caller))
+        };
+        let callers = graph.direct_callers(function);
+        let follows_abi = is_exported(function)
+            || callers.is_empty()
+            || callers.iter().chain(callers.iter().flat_map(|&fenced| graph.direct_callers(fenced))).any(is_its_entry);
         traits.inputs = inputs(subject, &program) & if follows_abi { !CALLEE_SAVED } else { !0 };
         let is_mixing = |op: &OpId| match program.body[*op].kind {
             Kind::Opaque(opaque) => opaque.lane > 0,
             kind => matches!(kind, Kind::Xor | Kind::Rol | Kind::Mul),
         };
+        let is_mask = |op: &OpId| {
+            let mask = program.body[*op].args.get(1).and_then(|&arg| program.body[arg].constant());
+            program.body[*op].kind == Kind::And
+                && mask.is_some()
+                && program.body.place(*op).is_none()
+                && program.demand(*op) >= Demand::Steers
+        };
+        traits.may_test_alignment =
+            program.body.ops().any(|op| is_mask(&op)) || callees().any(|callee| callee.may_test_alignment);
         traits.mixes = program.body.ops().filter(is_mixing).count() >= FEWEST_MIXING_OPERATIONS;
         let is_long = program.steps.iter().map(Vec::len).sum::<usize>() >= FEWEST_OPERATIONS;
         traits.is_worth_summarising = traits.is_self_contained

@@ -143,7 +143,8 @@ impl Interpreter<'_> {
         let is_ours =
             place.is_some_and(|place| matches!(self.domain[place.object].region.space, Space::Frame | Space::Data));
         let range = if is_ours { (PAGE as i128, 1 << 56) } else { (0, u64::MAX as i128) };
-        let known = word.number.stride().clamp(1, LARGEST_ALIGNMENT) - 1;
+        let alignment = if self.subject.traits(call.shape.function).may_test_alignment { LARGEST_ALIGNMENT } else { 1 };
+        let known = word.number.stride().clamp(1, alignment) - 1;
         let number = Number::new(64, range, 0, !known | word.number.ones, word.number.ones & known);
         call.pointers.push(*word);
         Some(Input::Pointer { buffer: call.pointers.len() - 1, offset: 0, number, is_sure })
