@@ -157,8 +157,8 @@ impl Application<'_, '_> {
     /// Those in its fields, and those in the tables there. What a policy function finds with `via` is left out.
     fn methods_in(&self, holder: ObjectId, memory: &Memory) -> [BTreeSet<Address>; 2] {
         let (interpreter, subject) = (&*self.interpreter, self.interpreter.subject);
-        let vias = subject.policy.functions.values().filter_map(|function| Some(function.via.as_ref()?.span?.0));
-        let listed: Vec<i64> = vias.collect();
+        let followers = self.everyone().flat_map(|function| subject.policy.followers(function));
+        let listed: Vec<i64> = followers.filter_map(|function| Some(function.via.as_ref()?.span?.0)).collect();
         let (mut direct, mut in_tables) = (vec![], vec![]);
         for field in memory.get(&interpreter.domain, holder).segments() {
             if field.size == 8 && !listed.contains(&field.start) {

@@ -63,8 +63,7 @@ impl Interpreter<'_> {
         let result = match libc::timing_model(name) {
             None if name == "pthread_join" => Some(self.join_thread(&arguments.at(1), state)),
             Some(model) => self.modelled(&Import { site, name, model, arguments }, state)?,
-            None if name == "_ZNSt6thread4joinEv" => Some(self.join_thread(&Word::constant(0), state))
-                .inspect(|_| self.store_quietly(&arguments.at(0), Word::constant(0), state)),
+            None if name == "_ZNSt6thread4joinEv" => Some(self.join_standard_thread(&arguments.at(0), state)),
             None if name.starts_with("_ZNSt6thread15_M_start_thread") => self.start_standard_thread(arguments, state),
             None if name == "dlsym" || name == "dlvsym" => self.look_up_import(&arguments.at(1), state),
             None if name == TLS_DESCRIPTOR => Some(Number::between(64, (-LONGEST, -1), false).into()),

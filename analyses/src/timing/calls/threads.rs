@@ -52,6 +52,13 @@ impl Interpreter<'_> {
         Some(Word::any(64))
     }
 
+    /// It clears the id, which the destructor tests.
+    pub(super) fn join_standard_thread(&mut self, thread: &Word, state: &mut State) -> Word {
+        self.has_joined_threads = true;
+        self.store_quietly(thread, Word::constant(0), state);
+        Word::any(64)
+    }
+
     pub(super) fn join_thread(&mut self, result: &Word, state: &mut State) -> Word {
         self.has_joined_threads = true;
         let secrecy = state.memory.get(&self.domain, ObjectId::OUTSIDE).secrecy(-UNBOUNDED, UNBOUNDED);
