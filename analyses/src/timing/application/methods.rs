@@ -8,6 +8,7 @@ use lifter::Address;
 use lifter::x86::registers::ARGUMENTS;
 
 use super::{Application, Left};
+use crate::policy::FunctionPolicy;
 use crate::timing::domain::constraints::Constraints;
 use crate::timing::domain::contents::Merge;
 use crate::timing::domain::memory::Memory;
@@ -157,8 +158,12 @@ impl Application<'_, '_> {
     /// Those in its fields, and those in the tables there. What a policy function finds with `via` is left out.
     fn methods_in(&self, holder: ObjectId, memory: &Memory) -> [BTreeSet<Address>; 2] {
         let (interpreter, subject) = (&*self.interpreter, self.interpreter.subject);
-        let followers = self.everyone().flat_map(|function| subject.policy.followers(function));
-        let listed: Vec<i64> = followers.filter_map(|function| Some(function.via.as_ref()?.span?.0)).collect();
+        let is_related = |function: &&FunctionPolicy| {
+            let mut earlier = subject.policy.earlier(function).into_iter();
+            earlier.any(|earlier| self.everyone().any(|own| own.name == earlier.name))
+        };
+        let found_via = subject.policy.functions.values().filter(|function| function.via.is_some()).filter(is_related);
+        let listed: Vec<i64> = found_via.filter_map(|function| Some(function.via.as_ref()?.span?.0)).collect();
         let (mut direct, mut in_tables) = (vec![], vec![]);
         for field in memory.get(&interpreter.domain, holder).segments() {
             if field.size == 8 && !listed.contains(&field.start) {
