@@ -1,7 +1,8 @@
 //! Calls: where one may go, and what it does there.
 //!
 //! A function of the library is interpreted, under its `contracts`. The C library is modelled in `libc`, and any other
-//! code is `foreign`. `candidates` are the functions that a pointer of unknown origin may lead to.
+//! code is `foreign`. `candidates` are the functions that a pointer of unknown origin may lead to, narrowed by `fields`
+//! in a large library. `random` and `threads` model generators and the library's own threads.
 
 mod candidates;
 mod contracts;

@@ -15,7 +15,7 @@ use crate::timing::interpreter::{Interpreter, Site, State};
 
 impl Interpreter<'_> {
     /// A `random` callback takes a buffer, a length and perhaps a state of its own, in some order. One that is given
-    /// neither buffer nor length returns the bytes. Gives its result.
+    /// neither buffer nor length returns the bytes, and so does one whose result is computed with. Gives its result.
     pub(super) fn write_random(&mut self, site: Site, set: &[Word], state: &mut State) -> Word {
         let is_callback = |word: &&Word| {
             self.domain.sets.sole(&word.provenance).is_some_and(|place| self.callables.contains_key(&place.object))
@@ -27,8 +27,8 @@ impl Interpreter<'_> {
         let count = last.map_or(words.len(), |buffer| (buffer + 2).max(3));
         let (pointers, numbers): (Vec<&Word>, Vec<&Word>) =
             words.iter().take(count).partition(|word| !word.provenance.is_none());
-        // Two numbers may be a count and a size.
         self.assume(RANDOM_CALLBACKS, site);
+        // Two numbers may be a count and a size.
         let lengths = numbers.iter().map(|number| self.length(number, &state.known).most).filter(|&most| most > 0);
         let most = lengths.reduce(|one, other| one.saturating_mul(other).min(UNBOUNDED));
         let (secrecy, has_buffer) =

@@ -2,8 +2,8 @@
 //!
 //! `walk` carries states through a function's blocks, `branches` parts them, `joins` merges all but `failures`, and `loops`
 //! takes them round, within what `induction` and `limits` guess. `operations` and `vectors` evaluate what is pure, unless `reuse`
-//! has the result. `access` finds the bytes behind an address, for `loads`, `stores`, `transfer` and `escaped`. What is
-//! seen on the way goes into a `Record`.
+//! has the result. `access` finds the bytes behind an address, for `loads`, `stores`, `transfer` and `escaped`, and
+//! `own_index` bounds a write at an index that its object keeps. What is seen on the way goes into a `Record`.
 
 pub mod access;
 mod branches;
